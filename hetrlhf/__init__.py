@@ -1,0 +1,1 @@
+"""RLHF for when annotators disagree."""

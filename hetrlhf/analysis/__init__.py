@@ -1,0 +1,1 @@
+"""Significance, diagnostics and the report."""

@@ -1,0 +1,1 @@
+"""One Python function per command."""

@@ -1,0 +1,1 @@
+"""Confidence sets, pessimism and mechanism design."""

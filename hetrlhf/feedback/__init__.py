@@ -1,0 +1,1 @@
+"""Feedback records: reading, splitting and simulating them."""

@@ -1,0 +1,97 @@
+"""Feedback in columns: distinct texts once, and records that point at them."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
+
+import numpy as np
+
+Kind = Literal["comparisons", "rankings", "ratings", "opinions", "demonstrations", "prompts"]
+Messages = tuple[tuple[str, str], ...]
+"""A conversation as (role, content) pairs."""
+Prompt = str | Messages
+
+UNSPLIT, TRAIN, VALIDATION, TEST = -1, 0, 1, 2
+SPLIT_NAMES = {TRAIN: "train", VALIDATION: "validation", TEST: "test"}
+ANONYMOUS = -1
+PADDING = -1
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """A table of one kind of feedback.
+
+    An *item* is a distinct (prompt, response). A *record* is one annotator's judgment of items of one
+    prompt. A *prompt group* is a prompt with its items and its records.
+
+    | kind | a record's `items` | its `values` |
+    | --- | --- | --- |
+    | comparisons | two, in the row's order | one: the first item's share of the win (1, 0.5 or 0) |
+    | rankings | the ranked items, in the rows' order | their ranks; lower is better |
+    | ratings | one | a rating per axis; NaN where missing |
+    | opinions | the items, in the rows' order | the `probability` column as written |
+    | demonstrations | one | none |
+    | prompts | none | none |
+    """
+
+    kind: Kind
+    prompts: list[Prompt]
+    responses: list[str]  # [items]
+    item_prompt: np.ndarray  # [items] index into prompts
+    annotators: list[str]
+    prompt: np.ndarray  # [records] index into prompts
+    annotator: np.ndarray  # [records] index into annotators, or ANONYMOUS
+    items: np.ndarray  # [records, width] index into responses, filled up with PADDING
+    values: np.ndarray  # [records, columns] float64; NaN beside PADDING
+    split: np.ndarray  # [records] UNSPLIT, TRAIN, VALIDATION or TEST
+    rows: np.ndarray  # [records, width] the position in the input of each item's row, or PADDING
+    axes: list[str] = field(default_factory=list)
+    source: str = "the data"
+    notes: tuple[str, ...] = ()
+    """What the user should be told about how the table was read, split or thinned."""
+
+    def __len__(self) -> int:
+        return len(self.annotator)
+
+    def select(self, records: np.ndarray) -> Self:
+        """Keep some records (a mask or indices). Texts and annotators keep their numbers."""
+        columns = ("prompt", "annotator", "items", "values", "split", "rows")
+        return replace(self, **{name: getattr(self, name)[records] for name in columns})
+
+    def part(self, split: int) -> Self:
+        return self.select(self.split == split)
+
+    def compact(self) -> Self:
+        """Drop the prompts, items and annotators that no record mentions, and renumber the rest."""
+        kept_prompts, prompt = _renumber(self.prompt)
+        kept_items, items = _renumber(self.items)
+        kept_annotators, annotator = _renumber(self.annotator)
+        return replace(
+            self,
+            prompts=[self.prompts[index] for index in kept_prompts],
+            responses=[self.responses[index] for index in kept_items],
+            item_prompt=np.searchsorted(kept_prompts, self.item_prompt[kept_items]),
+            annotators=[self.annotators[index] for index in kept_annotators],
+            prompt=prompt,
+            annotator=annotator,
+            items=items,
+        )
+
+    def annotator_in(self, names: list[str]) -> np.ndarray:
+        """Each record's annotator as an index into `names`, or ANONYMOUS where absent: [records]."""
+        position = {name: index for index, name in enumerate(names)}
+        lookup = [position.get(name, ANONYMOUS) for name in self.annotators]
+        return np.array([*lookup, ANONYMOUS])[self.annotator]
+
+    def noting(self, note: str) -> Self:
+        return replace(self, notes=(*self.notes, note))
+
+
+def group_indices(labels: np.ndarray) -> list[np.ndarray]:
+    """The positions of each distinct value of `labels` [n], in ascending order of value."""
+    order = np.argsort(labels, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1) if len(labels) else []
+
+
+def _renumber(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    kept = np.unique(indices[indices >= 0])
+    return kept, np.where(indices >= 0, np.searchsorted(kept, indices), indices)

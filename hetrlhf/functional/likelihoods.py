@@ -1,0 +1,49 @@
+"""The likelihood of each kind of feedback, given scores. All losses are per record, unreduced."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Link = Literal["logistic", "probit"]
+
+
+def log_win_probability(margin: Tensor, link: Link = "logistic") -> Tensor:
+    """log Phi(margin), the paper's preference model (section 2): [...] -> [...]."""
+    return torch.nn.functional.logsigmoid(margin) if link == "logistic" else torch.special.log_ndtr(margin)
+
+
+def comparison_loss(margin: Tensor, win: Tensor, link: Link = "logistic") -> Tensor:
+    """Negative log likelihood of comparisons (Alg 1).
+
+    `margin` [...] is the first response's score less the second's, and `win` [...] is the first's
+    share of the win: a tie is 0.5, half a win each way.
+    """
+    return -win * log_win_probability(margin, link) - (1 - win) * log_win_probability(-margin, link)
+
+
+def ranking_loss(scores: Tensor, ranks: Tensor) -> Tensor:
+    """Plackett-Luce negative log likelihood (Definition 4.1): [..., width] twice -> [...].
+
+    A lower rank is better, and a NaN rank is padding. Responses tied at a rank share one choice among
+    all that remain, so that a tied pair is half a win each way.
+    """
+    scores, ranks = torch.broadcast_tensors(scores, ranks)
+    ranks, order = ranks.nan_to_num(nan=-torch.inf).sort(descending=True)
+    present = ranks.isfinite()
+    scores = scores.gather(-1, order).where(present, 0)
+    ascending = (-ranks).contiguous()
+    tie_start = torch.searchsorted(ascending, ascending)
+    tie_end = torch.searchsorted(ascending, ascending, right=True)
+    remaining = scores.logcumsumexp(-1).gather(-1, tie_end - 1)
+    # The responses tied last were never chosen over anything, unless everything is tied.
+    all_tied = tie_end[..., :1] == present.sum(-1, keepdim=True)
+    chosen = present & ((tie_start > 0) | all_tied)
+    return ((remaining - scores) / (tie_end - tie_start)).where(chosen, 0).sum(-1)
+
+
+def rating_loss(scores: Tensor, ratings: Tensor) -> Tensor:
+    """Mean squared error over the axes that were rated (Exp 2): [..., axes] twice -> [...]."""
+    rated = ~ratings.isnan()
+    errors = (scores - ratings.nan_to_num()).where(rated, 0)
+    return errors.square().sum(-1) / rated.sum(-1).clamp(min=1)

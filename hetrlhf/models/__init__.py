@@ -1,0 +1,1 @@
+"""From text to scores: tokens, packing, backbones, the trunk cache and heads."""

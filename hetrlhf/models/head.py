@@ -1,0 +1,67 @@
+"""What every reward head is: a basis for each response, and a weight vector for each member."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from hetrlhf.functional.likelihoods import Link, log_win_probability
+
+POPULATION = -1
+"""The member that stands for anyone the head was not fitted to: the last row of `Head.weights`."""
+
+
+@dataclass(frozen=True)
+class Representation:
+    """All that a head may know about some items."""
+
+    features: Tensor  # [items, width] float32, from the backbone
+    length: Tensor  # [items] float32, the response's characters
+    key: Tensor  # [items] int64, a hash of the prompt and the response
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    def __getitem__(self, items: Any) -> Self:
+        return type(self)(self.features[items], self.length[items], self.key[items])
+
+
+class Head(nn.Module):
+    """score(item, member) = basis(item) . weights[member].
+
+    A subclass is saved as its `kind`, its `settings()` and its `state_dict()`, and rebuilt as
+    `cls(**settings)`. Kinds are listed in `hetrlhf.runs.heads`.
+    """
+
+    kind: ClassVar[str]
+    link: Link = "logistic"
+
+    def settings(self) -> dict[str, Any]:
+        """The constructor's arguments, as JSON values."""
+        raise NotImplementedError
+
+    def basis(self, representation: Representation) -> Tensor:
+        """[items, k]."""
+        raise NotImplementedError
+
+    def weights(self) -> Tensor:
+        """[members + 1, k]; the last row is the population's."""
+        raise NotImplementedError
+
+    def penalty(self) -> Tensor:
+        """The negative log prior, to be set against the loss summed over all training records: []."""
+        return torch.zeros(())
+
+    def forward(self, representation: Representation, item: Tensor, member: Tensor) -> Tensor:
+        """Scores of (item, member) pairs; the two index tensors broadcast: [...] -> [...]."""
+        return (self.basis(representation)[item] * self.weights()[member]).sum(-1)
+
+    def all_members(self, representation: Representation) -> Tensor:
+        """[items, members], without the population."""
+        return self.basis(representation) @ self.weights()[:POPULATION].T
+
+    def win_probability(self, representation: Representation, pair: Tensor, member: Tensor) -> Tensor:
+        """The chance that each member prefers the first item of its pair: [n, 2], [n] -> [n]."""
+        scores = self(representation, pair, member[:, None])
+        return log_win_probability(scores[:, 0] - scores[:, 1], self.link).exp()
