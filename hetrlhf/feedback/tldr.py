@@ -1,0 +1,78 @@
+"""OpenAI's TL;DR feedback (Stiennon et al. 2020), rewritten into the ordinary layouts."""
+
+from dataclasses import replace
+from typing import Any
+
+from hetrlhf.feedback.tables import Table
+
+AXES = ("overall", "accuracy", "coverage", "coherence")
+
+# The hub repository is a loading script, which `datasets` refuses; its Parquet conversion is not.
+_HUB = "hf://datasets/openai/summarize_from_feedback@refs/convert/parquet"
+_ORIGINALS = "https://openaipublic.blob.core.windows.net/summarize-from-feedback/dataset"
+# batch0_cnndm is left out: it repeats cnndm0.
+_BATCHES = [*(f"batch{number}" for number in (*range(3, 21), 22)), "cnndm0", "cnndm2", "edit_b2_eval_test"]
+_AXIS_BATCHES = ["cnndm1", "cnndm3", "cnndm4", "tldraxis1", "tldraxis2"]
+
+RELEASES = {
+    "openai/summarize_from_feedback": [
+        f"{_HUB}/comparisons/{split}/0000.parquet" for split in ("train", "validation")
+    ],
+    "openai/summarize_from_feedback:axis": [
+        f"{_HUB}/axis/{split}/0000.parquet" for split in ("validation", "test")
+    ],
+    "openai-originals:comparisons": [f"{_ORIGINALS}/comparisons/{batch}.json" for batch in _BATCHES],
+    "openai-originals:axis": [f"{_ORIGINALS}/axis_evals/{batch}.json" for batch in _AXIS_BATCHES],
+}
+RELEASES["openai/summarize_from_feedback:comparisons"] = RELEASES["openai/summarize_from_feedback"]
+
+
+def is_tldr(table: Table) -> bool:
+    return "info" in table.columns and not {"summaries", "summary"}.isdisjoint(table.columns)
+
+
+def as_plain_table(table: Table) -> Table:
+    """The same rows with the columns of a comparisons or a ratings table."""
+    convert = _comparison if "summaries" in table.columns else _rating
+    rows = []
+    for index, cells in enumerate(zip(*table.columns.values(), strict=True)):
+        record = dict(zip(table.columns, cells, strict=True))
+        try:
+            rows.append({"prompt": _prompt(record["info"]), "annotator": record["worker"], **convert(record)})
+        except KeyError as error:
+            raise table.error(index, f"the TL;DR record has no {error}") from None
+        except (TypeError, ValueError, AttributeError) as error:
+            raise table.error(index, f"not a TL;DR record: {error}") from None
+    columns: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0]}
+    if "split" in table.columns:
+        columns["split"] = table.columns["split"]
+    return replace(table, columns=columns)
+
+
+def _prompt(info: dict[str, Any]) -> str:
+    title = info.get("title") or ""
+    if info.get("post") is not None:
+        subreddit = (info.get("subreddit") or "").removeprefix("r/")
+        return f"SUBREDDIT: r/{subreddit}\nTITLE: {title}\nPOST: {info['post']}\nTL;DR:"
+    if info.get("article") is None:
+        raise KeyError("post or article")
+    return f"TITLE: {title}\nARTICLE: {info['article']}\nTL;DR:"
+
+
+def _summary(summary: dict[str, Any]) -> str:
+    if not isinstance(summary["text"], str):
+        raise TypeError(f"a summary must be text, not {summary['text']!r:.40}")
+    # Some policies wrote a leading space and some did not; left as it is, it would give them away.
+    return " " + summary["text"].strip()
+
+
+def _comparison(record: dict[str, Any]) -> dict[str, Any]:
+    first, second = map(_summary, record["summaries"])
+    if record["choice"] not in (0, 1):
+        raise ValueError(f"choice must be 0 or 1, not {record['choice']!r:.40}")
+    return {"response_a": first, "response_b": second, "choice": "b" if record["choice"] else "a"}
+
+
+def _rating(record: dict[str, Any]) -> dict[str, Any]:
+    ratings = record["summary"]["axes"] or {}
+    return {"response": _summary(record["summary"]), **{axis: ratings.get(axis) for axis in AXES}}
