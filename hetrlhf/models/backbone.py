@@ -1,0 +1,173 @@
+"""From items to feature vectors, doing each piece of work once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import orjson
+import torch
+import transformers
+import xxhash
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from tqdm.auto import tqdm
+
+from hetrlhf.feedback.records import Feedback
+from hetrlhf.models import pretrained, verify
+from hetrlhf.models.cache import StateCache, raw_bytes
+from hetrlhf.models.config import BackboneConfig
+from hetrlhf.models.head import Representation
+from hetrlhf.models.packing import Pack, make_packs
+from hetrlhf.models.passes import Passes, Shortcuts
+from hetrlhf.models.tokens import TextEncoder, Tokens
+
+__all__ = ["Backbone", "BackboneConfig", "describe", "fastest_dtype"]
+
+
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware multiplies in it; elsewhere it is slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def describe(feedback: Feedback, features: Tensor) -> Representation:
+    """Put what the text itself says beside each item's `features` [items, width]."""
+    prompts = [xxhash.xxh3_64_intdigest(orjson.dumps(prompt)) for prompt in feedback.prompts]
+    texts = [response.strip().encode() for response in feedback.responses]
+    keys = [xxhash.xxh3_64_intdigest(t, prompts[p]) for t, p in zip(texts, feedback.item_prompt, strict=True)]
+    return Representation(
+        features,
+        torch.tensor([len(response.strip()) for response in feedback.responses]).to(features),
+        torch.from_numpy(np.array(keys, np.uint64).view(np.int64)).to(features.device),
+    )
+
+
+class Backbone(nn.Module):
+    """A pretrained model whose frozen layers run once for each text, and its prompts once for each group."""
+
+    def __init__(self, config: BackboneConfig) -> None:
+        super().__init__()
+        self.model, tokenizer = pretrained.load_pretrained(config.name)
+        self.passes = Passes(self.model)
+        causal = verify.is_causal(self.passes)
+        longest = pretrained.longest_input(self.model, tokenizer)
+        reads_prompt = (causal or config.frozen < 1) if config.read_prompt is None else config.read_prompt
+        self.config = config = replace(
+            config,
+            max_length=min(config.max_length, longest),
+            pooling=config.pooling or ("last" if causal else "mean"),
+            read_prompt=reads_prompt,
+        )
+        self.text = TextEncoder(tokenizer, config.max_length, causal=causal, read_prompt=reads_prompt)
+        self.width: int = self.model.config.hidden_size
+        self.depth = pretrained.freeze(self.model, self.passes.layers, config.frozen, config.lora_rank)
+        wanted = Shortcuts(
+            packed=config.pack,
+            tiled=config.pack,
+            resumed=self.depth > 0 and not self.fully_frozen,
+            thinned=config.pooling == "last",
+        )
+        self.shortcuts = verify.safe_shortcuts(self.passes, wanted, self.depth, causal)
+        # Some models slice a causal mask of their own, as long as their longest input, to the row.
+        self._budget = config.pass_tokens if self.shortcuts.tiled else min(config.pass_tokens, longest)
+        self.train()
+
+    @property
+    def fully_frozen(self) -> bool:
+        return self.config.frozen == 1
+
+    def train(self, mode: bool = True) -> Self:
+        """Frozen layers stay in evaluation mode."""
+        super().train(mode and not self.fully_frozen)
+        for layer in self.passes.layers[: self.depth]:
+            layer.eval()
+        return self
+
+    def compute_in(self, dtype: torch.dtype) -> Self:
+        """Multiply in `dtype`. Frozen matrices are rounded to it for good; trained ones stay float32."""
+        self.passes.dtype = dtype
+        for module in self.model.modules():
+            if pretrained.is_matmul(module) and not pretrained.is_trained(module):
+                module.to(dtype)
+        self.__dict__.pop("cache", None)
+        return self
+
+    @cached_property
+    def cache(self) -> StateCache | None:
+        """Named by all that the stored states depend on. Token ids, in each key, stand for the text."""
+        if not self.config.cache_gb or not (self.fully_frozen or self.shortcuts.resumed):
+            return None
+        stored = self.config.pooling if self.fully_frozen else self.depth
+        architecture = {k: v for k, v in self.model.config.to_dict().items() if k != "_name_or_path"}
+        versions = (transformers.__version__, torch.__version__)
+        digest = xxhash.xxh3_128(repr((stored, self.passes.dtype, architecture, versions)).encode())
+        above = [] if self.fully_frozen else self.passes.layers[self.depth :]
+        unused = set(chain.from_iterable(layer.parameters() for layer in above))
+        for parameter in self.model.parameters():
+            if not parameter.requires_grad and parameter not in unused:
+                digest.update(raw_bytes(parameter))
+        dtype = torch.float32 if self.fully_frozen else self.passes.dtype
+        return StateCache(digest.hexdigest(), dtype, self.config.cache_gb * 1e9)
+
+    def forward(self, items: Sequence[Tokens], progress: bool = False) -> Tensor:
+        """Each item's features: [items, width] float32."""
+        device = self.model.device
+        vectors = self.cache if self.fully_frozen else None
+        found: dict[Any, Tensor] = vectors.get({item[:2] for item in items}) if vectors else {}
+        missing = [item for item in items if item[:2] not in found]
+        packs = make_packs(missing, self._budget, self.shortcuts.packed)
+        shown = tqdm(packs, desc="Encoding", unit="pass", delay=1, leave=False, disable=not progress or None)
+        for pack, features in zip(shown, self._features(packs), strict=True):
+            computed = {item[:2]: row for item, row in zip(pack.items, features, strict=True)}
+            found.update(computed)
+            if vectors:
+                vectors.put(computed)
+        rows = [found[item[:2]].to(device) for item in items]
+        return torch.stack(rows) if rows else torch.zeros(0, self.width, device=device)
+
+    @torch.no_grad()
+    def represent(self, feedback: Feedback) -> Representation:
+        """A row for each item of `feedback`, on the CPU."""
+        return describe(feedback, self(self.text.encode(feedback), progress=True).cpu())
+
+    def save(self, folder: Path) -> None:
+        pretrained.save_pretrained(self.model, self.text.tokenizer, folder)
+
+    def _features(self, packs: list[Pack]) -> Iterator[Tensor]:
+        held = 0
+        for pack in packs:
+            trunk = self._trunk(pack) if self.shortcuts.resumed else None
+            held += pack.shape[0] * pack.shape[1]
+            if torch.is_grad_enabled() and held > self.config.step_tokens:
+                yield checkpoint(self._pooled, pack, trunk, use_reentrant=False)
+            else:
+                yield self._pooled(pack, trunk)
+
+    def _pooled(self, pack: Pack, trunk: Tensor | None) -> Tensor:
+        spans = pack.response_spans
+        if self.config.pooling == "last":
+            spans = [slice(span.stop - 1, span.stop) for span in spans]
+        read = torch.cat([torch.arange(span.start, span.stop) for span in spans]).to(self.model.device)
+        states = self.passes.top(pack, self.shortcuts, read, trunk, self.depth)
+        return torch.stack([part.mean(0) for part in states.split([s.stop - s.start for s in spans])])
+
+    def _trunk(self, pack: Pack) -> Tensor:
+        """The frozen layers' output, from the cache if all of it is there: [positions, width]."""
+        found = self.cache.get(pack.segments) if self.cache else {}
+        spans = list(zip(pack.segments, pack.spans, strict=True))
+        if all(segment in found for segment in pack.segments):
+            states = torch.zeros(pack.shape[0] * pack.shape[1], self.width, dtype=self.passes.dtype)
+            for segment, span in spans:
+                states[span] = found[segment].view(-1, self.width)
+            return states.to(self.model.device)
+        states = self.passes.trunk(pack, self.depth, self.shortcuts)
+        if self.cache:
+            self.cache.put({segment: states[span] for segment, span in spans if segment not in found})
+        return states

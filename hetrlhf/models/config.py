@@ -1,0 +1,43 @@
+"""The backbone's settings, apart from the backbone so that reading them loads no model library."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from hetrlhf.errors import InputError
+
+
+@dataclass
+class BackboneConfig:
+    """The pretrained model that turns text into features.
+
+    Args:
+        name: a hub name or a folder: any causal language model, or an encoder.
+        frozen: the share of layers frozen, from the bottom; 1 is the paper's linear representation.
+        lora_rank: train LoRA adapters of this rank in the unfrozen layers; 0 trains the layers themselves.
+        max_length: the most tokens of a prompt and one response; the model's own limit also holds.
+        pooling: the response's last token or its mean; by default last if causal, mean for an encoder.
+        read_prompt: by default true, except on a fully frozen encoder, which embeds the response alone.
+        pack: encode each prompt once for all of its responses.
+        pass_tokens: the most tokens in one forward pass.
+        step_tokens: a step holds activations for this many tokens, and recomputes those beyond.
+        cache_gb: the disk budget for frozen layers' output; 0 turns the cache off.
+    """
+
+    name: str = "HuggingFaceTB/SmolLM2-135M"
+    frozen: float = 0.7
+    lora_rank: int = 0
+    max_length: int = 1024
+    pooling: Literal["last", "mean"] | None = None
+    read_prompt: bool | None = None
+    pack: bool = True
+    pass_tokens: int = 2048
+    step_tokens: int = 8192
+    cache_gb: float = 20.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.frozen <= 1:
+            raise InputError(f"backbone.frozen is a share of the layers, from 0 to 1, not {self.frozen}")
+        least = {"lora_rank": 0, "max_length": 4, "pass_tokens": 1, "step_tokens": 0, "cache_gb": 0}
+        for setting, limit in least.items():
+            if getattr(self, setting) < limit:
+                raise InputError(f"backbone.{setting} must be at least {limit}, not {getattr(self, setting)}")

@@ -1,0 +1,122 @@
+"""The one place where text becomes tokens."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+from tqdm.auto import tqdm
+
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.records import Feedback, Messages, Prompt
+
+TOKEN_BYTES = 4
+_TEXTS_A_CALL = 1024
+_PROMPT_CUTS = 8
+
+
+class Tokens(NamedTuple):
+    """One item's token ids, as int32 bytes: compact, hashable, and shared among a prompt's items."""
+
+    prompt: bytes
+    response: bytes
+    truncated: bool = False
+
+
+def to_bytes(ids: Sequence[int]) -> bytes:
+    return np.array(ids, np.int32).tobytes()
+
+
+def to_ids(tokens: bytes) -> np.ndarray:
+    return np.frombuffer(tokens, np.int32)
+
+
+def count(tokens: bytes) -> int:
+    return len(tokens) // TOKEN_BYTES
+
+
+class TextEncoder:
+    """Tokenises a prompt and a response apart, so that no token straddles the two.
+
+    A causal model reads `[BOS] prompt | response EOS`; an encoder reads `[CLS] prompt [SEP] | response [SEP]`
+    or, without the prompt, `[CLS] response [SEP]`. Special-token strings in the text stay text.
+    """
+
+    def __init__(self, tokenizer: Any, max_length: int, *, causal: bool, read_prompt: bool) -> None:
+        self.tokenizer, self.max_length = tokenizer, max_length
+        self.causal, self.read_prompt = causal, read_prompt
+        sample = tokenizer("a", return_special_tokens_mask=True)
+        ordinary = np.flatnonzero(np.array(sample["special_tokens_mask"]) == 0)
+        self._start = to_bytes(sample["input_ids"][: ordinary[0]])
+        self._end = to_bytes(sample["input_ids"][ordinary[-1] + 1 :])
+        if causal and tokenizer.eos_token_id is not None:
+            self._end = to_bytes([tokenizer.eos_token_id])
+        if not self._end:
+            raise InputError("the backbone's tokenizer has no end-of-text token to read a score at")
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+
+    def encode(self, feedback: Feedback) -> list[Tokens]:
+        """Tokens for each item of `feedback`. An item's tokens depend on its own text alone."""
+        prompts = self.prompts(feedback.prompts) if self.read_prompt else [b""] * len(feedback.prompts)
+        start = b"" if self.read_prompt else self._start
+        room = (self.max_length - count(start + self._end)) * TOKEN_BYTES
+        responses = self._tokenize(feedback.responses, special_as_text=True)
+        return [
+            self._fit(prompts[prompt], start + response[:room] + self._end, len(response) > room)
+            for prompt, response in zip(feedback.item_prompt, responses, strict=True)
+        ]
+
+    def prompts(self, prompts: Sequence[Prompt]) -> list[bytes]:
+        """Untruncated tokens for each prompt, ready for a response to follow."""
+        has_template = self.causal and self.tokenizer.chat_template is not None
+        templated = [has_template and not isinstance(prompt, str) for prompt in prompts]
+        pairs = list(zip(prompts, templated, strict=True))
+        # A template writes its own BOS and its own special tokens.
+        chats = self._tokenize([self._chat(p) for p, chat in pairs if chat], special_as_text=False)
+        texts = self._tokenize([_as_text(p) for p, chat in pairs if not chat], special_as_text=True)
+        end = b"" if self.causal else self._end
+        return [next(chats) if chat else self._start + next(texts) + end for chat in templated]
+
+    def _fit(self, prompt: bytes, response: bytes, response_cut: bool) -> Tokens:
+        room = self.max_length - count(response)
+        if count(prompt) <= room:
+            return Tokens(prompt, response, response_cut)
+        # Few distinct lengths, so that a long prompt's responses still share it.
+        step = max(self.max_length // _PROMPT_CUTS, 1)
+        room = room // step * step or room
+        # The middle goes: the start holds BOS and the instructions, and the end holds the question.
+        head, tail = (room + 1) // 2 * TOKEN_BYTES, room // 2 * TOKEN_BYTES
+        return Tokens(prompt[:head] + prompt[len(prompt) - tail :], response, True)
+
+    def _chat(self, messages: Any) -> str:
+        def defuse(text: str) -> str:
+            return self._special.sub(lambda found: f"{found[0][0]}\N{ZERO WIDTH SPACE}{found[0][1:]}", text)
+
+        turns = [{"role": defuse(role), "content": defuse(content)} for role, content in messages]
+        try:
+            return self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        except jinja2.TemplateError as error:
+            opening = f"{messages[0][1]!r:.60}"
+            raise InputError(
+                f"the chat template refuses the conversation starting {opening}: {error}"
+            ) from None
+
+    def _tokenize(self, texts: list[str], *, special_as_text: bool) -> Iterator[bytes]:
+        starts = range(0, len(texts), _TEXTS_A_CALL)
+        for start in tqdm(starts, desc="Tokenising", delay=2, leave=False, disable=None):
+            encoded = self.tokenizer(
+                texts[start : start + _TEXTS_A_CALL],
+                add_special_tokens=False,
+                split_special_tokens=special_as_text,
+                return_attention_mask=False,
+                verbose=False,
+            )
+            yield from map(to_bytes, encoded["input_ids"])
+
+
+def _as_text(prompt: str | Messages) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return "".join(f"{role.capitalize()}: {content}\n\n" for role, content in prompt) + "Assistant:"
