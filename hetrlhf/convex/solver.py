@@ -1,0 +1,20 @@
+"""Running cvxpy, which is imported only when a problem needs it."""
+
+from typing import Any
+
+
+class SolverError(RuntimeError):
+    """An optimisation ended without a certified optimum."""
+
+
+def solve(problem: Any, **options: Any) -> float:
+    """Solve a cvxpy problem and return its value. Any status but `optimal` is an error."""
+    import cvxpy
+
+    try:
+        problem.solve(**{"solver": cvxpy.CLARABEL, **options})
+    except cvxpy.SolverError as error:
+        raise SolverError(f"the solver failed: {error}") from error
+    if problem.status != cvxpy.OPTIMAL:
+        raise SolverError(f"the solver ended with status {problem.status!r}, not 'optimal'")
+    return float(problem.value)
