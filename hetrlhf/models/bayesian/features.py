@@ -1,0 +1,107 @@
+"""What the Bayesian head reads: a few hundred decorrelated numbers for each response."""
+
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+from hetrlhf.models.bayesian.pairs import Pairs
+from hetrlhf.models.head import Representation
+from hetrlhf.models.overlap import OVERLAP_WIDTH
+
+_LINEAR_COMPONENTS = 128
+_KERNEL_COMPONENTS = 256
+_LANDMARKS = 768
+_SAMPLED_PAIRS = 4096
+_CHUNK = 16384
+_NEGLIGIBLE = 1e-5
+
+
+class FeatureMap(nn.Module):
+    """Four groups of features, each with a prior scale of its own.
+
+    They are the log length; the word overlap with the prompt; principal components of the backbone's
+    features; and principal components of a Gaussian kernel on them, which lets similar texts be liked
+    alike where no direction describes them. Components are those of the *differences* between compared
+    responses, so none is spent on what responses to one prompt have in common.
+    """
+
+    centre: Tensor  # [width]
+    linear: Tensor  # [width, linear]
+    landmarks: Tensor  # [landmarks, width]
+    kernel: Tensor  # [landmarks, kernel]
+    shift: Tensor  # [size]
+    scale: Tensor  # [size]
+
+    def __init__(self, width: int, linear: int, landmarks: int, kernel: int) -> None:
+        super().__init__()
+        self.settings = {"width": width, "linear": linear, "landmarks": landmarks, "kernel": kernel}
+        self.groups = [1, OVERLAP_WIDTH, linear, kernel]
+        self.size = sum(self.groups)
+        self.register_buffer("centre", torch.zeros(width))
+        self.register_buffer("linear", torch.zeros(width, linear))
+        self.register_buffer("landmarks", torch.zeros(landmarks, width))
+        self.register_buffer("kernel", torch.zeros(landmarks, kernel))
+        self.register_buffer("shift", torch.zeros(self.size))
+        self.register_buffer("scale", torch.ones(self.size))
+
+    @classmethod
+    def fit(cls, representation: Representation, pairs: Pairs) -> Self:
+        """Uses which items were compared, and not who won."""
+        # In order of key, since the order of a pair's items may be its label.
+        sample = pairs.spread(_SAMPLED_PAIRS).items
+        sample = sample.gather(1, representation.key[sample].argsort(dim=1))
+        used, index = sample.unique(return_inverse=True)
+        seen = representation[used]
+        centre = seen.features.mean(0)
+        centred = seen.features - centre
+        landmarks = normalize(centred[seen.key.argsort()[:_LANDMARKS]], dim=-1)
+        values, vectors = _leading(_similarity(landmarks, landmarks), _LANDMARKS)
+        whitening = vectors / values.sqrt()  # Nystrom: inner products then equal the kernel
+
+        def differences(rows: Tensor) -> Tensor:
+            return rows[index[:, 0]] - rows[index[:, 1]]
+
+        def components(rows: Tensor, count: int) -> Tensor:
+            compared = differences(rows)
+            return _leading(compared.T @ compared, count)[1]
+
+        linear = components(centred, _LINEAR_COMPONENTS)
+        kernel = whitening @ components(_similarity(centred, landmarks) @ whitening, _KERNEL_COMPONENTS)
+        fitted = cls(len(centre), linear.shape[1], len(landmarks), kernel.shape[1])
+        fitted.centre, fitted.linear, fitted.landmarks, fitted.kernel = centre, linear, landmarks, kernel
+        raw = fitted(seen)
+        length, overlap, *embedded = (differences(raw).square().mean(0) / 2).split(fitted.groups)
+        # Each group has unit variance in all. Components keep their proportions: the large ones matter more.
+        variance = torch.cat([length, overlap * OVERLAP_WIDTH, *(v.sum().expand_as(v) for v in embedded)])
+        fitted.shift, fitted.scale = raw.mean(0), variance.rsqrt().where(variance > 1e-10, 0)
+        return fitted
+
+    def forward(self, representation: Representation) -> Tensor:
+        """[items, size]."""
+        if len(representation) > _CHUNK:
+            starts = range(0, len(representation), _CHUNK)
+            return torch.cat([self(representation[start : start + _CHUNK]) for start in starts])
+        centred = representation.features - self.centre
+        overlap = getattr(representation, "overlap", None)
+        groups = [
+            representation.length.log1p()[:, None],
+            centred.new_zeros(len(centred), OVERLAP_WIDTH) if overlap is None else overlap,
+            centred @ self.linear,
+            _similarity(centred, self.landmarks) @ self.kernel,
+        ]
+        return (torch.cat(groups, dim=1) - self.shift) * self.scale
+
+
+def _similarity(rows: Tensor, landmarks: Tensor) -> Tensor:
+    """exp(-|a - b|^2 / 2) on the unit sphere: [n, width], [landmarks, width] -> [n, landmarks]."""
+    return (normalize(rows, dim=-1) @ landmarks.T - 1).exp()
+
+
+def _leading(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Up to `count` largest eigenvalues of a symmetric matrix, and their vectors; none that is negligible."""
+    values, vectors = (part.flip(-1).float() for part in torch.linalg.eigh(matrix.double()))
+    kept = min(count, int((values > values[0] * _NEGLIGIBLE).sum()))
+    vectors = vectors[:, :kept]
+    return values[:kept], vectors * vectors.gather(0, vectors.abs().argmax(0, keepdim=True)).sign()

@@ -1,0 +1,145 @@
+"""Fitting the Bayesian head: sample the posterior, then keep its mean and spread in a few columns."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.records import Feedback
+from hetrlhf.models.bayesian.density import Density, Draw
+from hetrlhf.models.bayesian.features import FeatureMap
+from hetrlhf.models.bayesian.head import BayesianHead
+from hetrlhf.models.bayesian.laplace import MemberLikelihoods
+from hetrlhf.models.bayesian.pairs import Pairs
+from hetrlhf.models.bayesian.sampler import sample
+from hetrlhf.models.head import POPULATION, Representation
+
+MAX_RANK = 16
+STEPS = 1000
+_DRAWS = 96
+_PROBE_PAIRS = 1024
+_SMALLEST_DIRECTION = 0.002  # of the variance of all margins
+_CARE_VARIANCE = 0.01  # keeps every covariance invertible
+
+
+def fit_bayesian_head(
+    representation: Representation, feedback: Feedback, *, rank: int | None = None, seed: int = 0
+) -> BayesianHead:
+    """Fit to every record of `feedback`; `representation` has a row for each of its items.
+
+    Member i is `feedback.annotators[i]`. `rank` bounds the directions of disagreement: None leaves it to
+    the data, and 0 pools everyone into one member.
+    """
+    training = Training(representation, feedback)
+    return training.pooled(seed=seed) if rank == 0 else training.personal(rank, seed=seed)
+
+
+class Training:
+    """Training records and their features, prepared once for all the heads fitted to them."""
+
+    @torch.no_grad()
+    def __init__(self, representation: Representation, feedback: Feedback) -> None:
+        pairs = Pairs.of(feedback)
+        if not len(pairs):
+            raise InputError(f"{feedback.source}: there is no comparison to train on")
+        # Items are renumbered: first, by key, those in several pairs, which alone get effects; then the rest.
+        used, index, uses = pairs.items.unique(return_inverse=True, return_counts=True)
+        order = representation.key[used].argsort(stable=True)
+        order = order[(uses[order] == 1).argsort(stable=True)]
+        self.annotators, self.texts = len(feedback.annotators), int((uses > 1).sum())
+        self.pairs = replace(pairs, items=order.argsort()[index])
+        representation = representation[used[order]]
+        self.keys = representation.key[: self.texts].clone()
+        self.feature_map = FeatureMap.fit(representation, self.pairs)
+        self.features = self.feature_map(representation)
+
+    def pooled(self, *, steps: int = STEPS, seed: int = 0) -> BayesianHead:
+        """One member for everyone."""
+        pairs = replace(self.pairs, member=torch.zeros_like(self.pairs.member))
+        return self._fit(pairs, 1, 0, steps, seed)
+
+    def personal(self, rank: int | None = None, *, steps: int = STEPS, seed: int = 0) -> BayesianHead:
+        """A member for each annotator. At rank 0 they share one reward, and differ only in their noise."""
+        rank = min(MAX_RANK, len(self.pairs.member.unique())) if rank is None else rank
+        return self._fit(self.pairs, self.annotators, rank, steps, seed)
+
+    def head(self, members: int, columns: int) -> BayesianHead:
+        """A head on these features, with everything else still zero."""
+        head = BayesianHead(self.feature_map.settings, members, columns, self.texts)
+        head.features, head.keys = self.feature_map, self.keys
+        return head
+
+    @torch.no_grad()
+    def _fit(self, pairs: Pairs, members: int, rank: int, steps: int, seed: int) -> BayesianHead:
+        active, member, counts = pairs.member.unique(return_inverse=True, return_counts=True)
+        several = len(active) > 1
+        rank = rank if several else 0
+        compact = replace(pairs, member=member)
+        density = Density(self.features, self.feature_map.groups, self.texts, compact, rank, several)
+        generator = torch.Generator().manual_seed(seed)
+        start = torch.randn(sum(density.sizes), generator=generator) * 0.3
+        start[-sum(density.sizes[-2:]) :] = 0.5
+        draws = [density.draw(state) for state in sample(density, start, steps, _DRAWS, generator)]
+
+        # Each annotator counts once in the population; anonymous records count as their share of all.
+        named = active < members
+        anonymous = counts[~named].sum() / counts.sum()
+        shares = torch.where(named, (1 - anonymous) / named.sum().clamp(min=1), anonymous)
+        mixes, deviations, spread = self._directions(draws, shares, max(rank + 1, 1) if several else 0)
+        head = self.head(members, mixes.shape[-1])
+        self._set_basis(head, draws, mixes)
+        head.means[:, 0] = 1
+        head.means[active[named], 1:] = deviations[named]
+        prior = torch.block_diag(torch.tensor([[_CARE_VARIANCE]]), spread)
+        basis = self.features @ head.slopes
+        basis[: self.texts] += head.effects[:-1]
+        likelihoods = MemberLikelihoods(basis, pairs[pairs.member < members], members + 1)
+        covariances = torch.linalg.inv(likelihoods.derivatives(head.means)[1] + torch.linalg.inv(prior))
+        head.covariances = (covariances + covariances.mT) / 2
+        head.covariances[POPULATION] = prior
+        return head
+
+    def _directions(self, draws: list[Draw], shares: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The leading directions of the posterior mean of the members' deviations.
+
+        Columns change places and signs from draw to draw, so they cannot be averaged, but margins can.
+        Returns how each draw's columns mix into the head's [draws, columns, 1 + r], the members'
+        deviations [members, r], and their covariance in the population, uncertainty included [r, r].
+        """
+        probe = self.pairs.spread(_PROBE_PAIRS)
+        features, text = probe.differences(self.features), probe.items.clamp(max=self.texts)
+        margins = []
+        for draw in draws:
+            effects = torch.cat([draw.effects, torch.zeros(1, draw.effects.shape[1])])[text]
+            margins.append(features @ draw.slopes + effects[:, 0] - effects[:, 1])
+        probed = torch.stack(margins) / len(probe) ** 0.5  # [draws, probe, columns]
+        members = torch.stack([draw.members for draw in draws])
+        centres = shares @ members
+        members = members - centres[:, None]
+        mean = torch.einsum("dpc,dmc->pm", probed, members) / len(draws)
+
+        values, left = torch.linalg.eigh((mean * shares).double() @ mean.double().T)
+        values, left = values.flip(0).float(), left.flip(1).float()
+        total = values.sum() + (probed @ centres[..., None]).mean(0).square().sum()
+        kept = min(most, len(shares) - 1, max(1, int((values > _SMALLEST_DIRECTION * total).sum())))
+        kept = min(kept, int((values > 1e-10).sum()))
+        values, left = values[:kept], left[:, :kept]
+        deviations = mean.T @ left
+        mixes = members.mT @ (deviations * shares[:, None] / values)
+        sampled = members @ (probed.mT @ left)  # [draws, members, r]
+        spread = torch.einsum("dmr,m,dms->rs", sampled, shares, sampled) / len(draws)
+        return torch.cat([centres[..., None], mixes], dim=-1), deviations, spread
+
+    def _set_basis(self, head: BayesianHead, draws: list[Draw], mixes: Tensor) -> None:
+        slopes = torch.stack([draw.slopes for draw in draws]) @ mixes
+        head.slopes, head.slope_variance = slopes.mean(0), slopes.var(0, correction=0)
+        for draw, mix in zip(draws, mixes, strict=True):
+            head.effects[:-1] += draw.effects @ mix / len(draws)
+        for draw, mix, slope in zip(draws, mixes, slopes, strict=True):
+            error = (
+                self.features[: self.texts] @ (slope - head.slopes) + draw.effects @ mix - head.effects[:-1]
+            )
+            # Comparisons say nothing of a shift common to all texts.
+            head.text_variance[:-1] += (error - error.mean(0)).square() / len(draws)
+            head.text_variance[-1] += draw.effect_scale.square() @ mix.square() / len(draws)
