@@ -1,1 +1,30 @@
-"""RLHF for when annotators disagree."""
+"""RLHF for when annotators disagree. Each command is a function here; its libraries load on first use."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from hetrlhf.errors import InputError
+
+if TYPE_CHECKING:
+    from hetrlhf.api.adapt import adapt
+    from hetrlhf.api.ask import ask
+    from hetrlhf.api.compare import compare
+    from hetrlhf.api.evaluate import evaluate
+    from hetrlhf.api.fit import fit
+    from hetrlhf.api.pool import pool
+    from hetrlhf.api.score import score
+    from hetrlhf.runs.folder import load
+
+__all__ = ["InputError", "adapt", "ask", "compare", "evaluate", "fit", "load", "pool", "score"]
+
+_PACKAGES = ("analysis", "convex", "data", "feedback", "functional", "metrics", "models", "modules", "runs")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"hetrlhf.{name}")
+    if name in __all__:
+        return getattr(
+            importlib.import_module("hetrlhf.runs.folder" if name == "load" else f"hetrlhf.api.{name}"), name
+        )
+    raise AttributeError(f"module 'hetrlhf' has no attribute {name!r}")

@@ -1,1 +1,5 @@
-"""DataModules and their sampler."""
+"""The DataModule and its sampler."""
+
+from hetrlhf.data.datamodule import FeedbackDataModule
+
+__all__ = ["FeedbackDataModule"]

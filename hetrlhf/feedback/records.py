@@ -82,6 +82,22 @@ class Feedback:
         lookup = [position.get(name, ANONYMOUS) for name in self.annotators]
         return np.array([*lookup, ANONYMOUS])[self.annotator]
 
+    def pairs(self) -> Self:
+        """Rankings as every comparison that they imply; comparisons as they are."""
+        if self.kind != "rankings":
+            return self
+        sizes = (self.items != PADDING).sum(axis=1)
+        found = []
+        for group in group_indices(sizes):
+            slots = np.column_stack(np.triu_indices(sizes[group[0]], 1))
+            found.append(np.column_stack([group.repeat(len(slots)), np.tile(slots, (len(group), 1))]))
+        record, slots = np.hsplit(np.concatenate([np.zeros((0, 3), np.int64), *found]), [1])
+        ranks = self.values[record, slots]
+        wins = (1 + np.sign(ranks[:, 1:] - ranks[:, :1])) / 2
+        narrow = replace(self, items=self.items[:, :0], values=self.values[:, :0], rows=self.rows[:, :0])
+        items, rows = self.items[record, slots], self.rows[record, slots]
+        return replace(narrow.select(record[:, 0]), kind="comparisons", items=items, values=wins, rows=rows)
+
     def noting(self, note: str) -> Self:
         return replace(self, notes=(*self.notes, note))
 

@@ -83,10 +83,9 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: floa
     heads, length, width = query.shape
     if query.is_cpu and query.dtype == torch.bfloat16 and key.shape[1] <= _LONGEST_BY_MATMUL:
         # The CPU's fused kernel does not use bf16 matmul instructions; these products do.
-        grouped = (query * scale).reshape(len(key), -1, width)
-        logits = torch.bmm(grouped, key.mT).view(heads, length, -1) + mask
-        weights = logits.softmax(-1).view(len(key), grouped.shape[1], -1)
-        output = torch.bmm(weights, value).view(heads, length, -1)
+        grouped = query.reshape(len(key), -1, width)
+        logits = torch.baddbmm(mask.repeat(heads // len(key), 1), grouped, key.mT, alpha=scale)
+        output = torch.bmm(logits.softmax(-1), value).view(heads, length, -1)
     else:
         key, value = (part.repeat_interleave(heads // len(key), dim=0) for part in (key, value))
         output = nn.functional.scaled_dot_product_attention(

@@ -90,6 +90,12 @@ class Backbone(nn.Module):
             layer.eval()
         return self
 
+    def freeze(self) -> Self:
+        """Make the whole backbone a fixed representation from here on."""
+        self.config.frozen, self.depth = 1, len(self.passes.layers)
+        self.shortcuts = replace(self.shortcuts, resumed=False)
+        return self.requires_grad_(False).compute_in(self.passes.dtype)
+
     def compute_in(self, dtype: torch.dtype) -> Self:
         """Multiply in `dtype`. Frozen matrices are rounded to it for good; trained ones stay float32."""
         self.passes.dtype = dtype

@@ -26,6 +26,9 @@ class Representation:
     def __getitem__(self, items: Any) -> Self:
         return type(self)(self.features[items], self.length[items], self.key[items])
 
+    def to(self, device: torch.device) -> Self:
+        return type(self)(self.features.to(device), self.length.to(device), self.key.to(device))
+
 
 class Head(nn.Module):
     """score(item, member) = basis(item) . weights[member].

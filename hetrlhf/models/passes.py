@@ -18,6 +18,8 @@ from hetrlhf.models.packing import Pack
 
 # Parts of a layer that act on each position alone and feed only that position.
 _PER_POSITION = ("mlp", "q_proj", "o_proj")
+# Parts whose output goes on to be multiplied. Autocast would round it again for each product.
+_FEED_PRODUCTS = ("input_layernorm", "post_attention_layernorm", "ln_1", "ln_2", "rotary_emb")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,9 @@ class Passes:
         self.layers = find_layers(model)
         self.dtype = torch.float32
         self._rewrap: Callable[[Tensor], Any] = lambda states: states
+        for name, module in model.named_modules():
+            if name.rpartition(".")[2] in _FEED_PRODUCTS:
+                module.register_forward_hook(self._rounded)
 
     def trunk(self, pack: Pack, depth: int, shortcuts: Shortcuts) -> Tensor:
         """The output of the lowest `depth` layers: [positions, width], in the compute dtype."""
@@ -86,6 +91,11 @@ class Passes:
                         stack.enter_context(_standing_in(module, partial(_only_at, read, module.forward)))
             states = self._call(pack, shortcuts, read if shortcuts.thinned else None)
         return states.flatten(0, 1)[read].float()
+
+    def _rounded(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+        if isinstance(output, tuple):
+            return tuple(part.to(self.dtype) for part in output)
+        return output.to(self.dtype) if output.is_floating_point() else output
 
     def _call(self, pack: Pack, shortcuts: Shortcuts, read: Tensor | None) -> Tensor:
         device, config = self.model.device, self.model.config

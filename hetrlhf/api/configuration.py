@@ -1,0 +1,142 @@
+"""From configs and options to a module, a DataModule and a Trainer, by LightningCLI."""
+
+import logging
+import re
+import time
+import uuid
+import warnings
+from argparse import ArgumentError
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
+from lightning.pytorch.callbacks.progress import ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from hetrlhf.data import FeedbackDataModule
+from hetrlhf.errors import InputError
+from hetrlhf.models.backbone import fastest_dtype
+from hetrlhf.modules import RewardModule
+
+LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
+_CHECKPOINT_EVERY = timedelta(minutes=10)
+_TRAINER_DEFAULTS = {
+    "max_epochs": 1,
+    "num_sanity_val_steps": 0,
+    "log_every_n_steps": 1,
+    "enable_model_summary": False,
+}
+# Each is about something that this package does on purpose.
+_EXPECTED_WARNINGS = (
+    "LightningCLI's args parameter",
+    r"Found \d+ module\(s\) in eval mode",
+    "Checkpoint directory .* exists",
+    "Total length of .* is zero",
+    "The .*compute.* method of metric",
+    ".*LeafSpec",
+)
+
+
+class Configured(LightningCLI):
+    """Parses and builds, and runs nothing."""
+
+    def __init__(self, arguments: list[str]) -> None:
+        for message in _EXPECTED_WARNINGS:
+            warnings.filterwarnings("ignore", message)
+        for name in ("lightning.pytorch", "lightning.fabric"):
+            logging.getLogger(name).setLevel(logging.WARNING)
+        arguments = _with_shipped_configs(arguments)
+        try:
+            super().__init__(
+                RewardModule,
+                FeedbackDataModule,
+                subclass_mode_model=True,
+                save_config_callback=None,
+                seed_everything_default=0,
+                trainer_defaults=_TRAINER_DEFAULTS,
+                auto_configure_optimizers=False,
+                parser_kwargs={"parser_mode": "omegaconf+", "exit_on_error": False, "prog": "hetrlhf fit"},
+                args=arguments,
+                run=False,
+            )
+        except (ArgumentError, ValueError, TypeError, MisconfigurationException) as error:
+            raise _explained(error, arguments) from None
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument(
+            "--run_dir", type=str | None, help="the run folder (default: under lightning_logs/)"
+        )
+        parser.add_argument("--resume", action="store_true", help="go on from the folder's last checkpoint")
+
+    def before_instantiate_classes(self) -> None:
+        if self.config.resume and not self.config.run_dir:
+            raise InputError("--resume needs --run_dir, the folder to go on with")
+        fresh = f"lightning_logs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+        self.run_dir = Path(self.config.run_dir or fresh)
+        trainer = self.config.trainer
+        if trainer.precision is None:
+            on_gpu = torch.cuda.is_available() and trainer.accelerator != "cpu"
+            native = fastest_dtype(torch.device("cuda" if on_gpu else "cpu")) == torch.bfloat16
+            trainer.precision = "bf16-mixed" if native else "32-true"
+
+    def instantiate_trainer(self, **options: Any) -> Trainer:
+        settings = self.config_init.trainer
+        given = settings.callbacks or []
+        callbacks = list(given) if isinstance(given, list) else [given]
+        if settings.enable_checkpointing is not False:
+            last = self.run_dir / LAST_CHECKPOINT
+            callbacks += [
+                ModelCheckpoint(last.parent, last.stem, enable_version_counter=False, **when)
+                for when in ({"save_on_train_epoch_end": True}, {"train_time_interval": _CHECKPOINT_EVERY})
+            ]
+        if settings.enable_progress_bar is not False and not any(
+            isinstance(c, ProgressBar) for c in callbacks
+        ):
+            callbacks.append(TQDMProgressBar())
+        if settings.logger in (None, True):
+            options["logger"] = TensorBoardLogger(self.run_dir, name="", version="", default_hp_metric=False)
+        return super().instantiate_trainer(**options, callbacks=callbacks, default_root_dir=self.run_dir)
+
+
+def _with_shipped_configs(arguments: list[str]) -> list[str]:
+    """A `conf/...` path that does not exist stands for the copy inside the package."""
+    resolved = []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        flag = "--config=" if argument.startswith("--config=") else ""
+        if flag or previous in ("--config", "-c"):
+            path = Path(argument.removeprefix(flag))
+            shipped = Path(__file__).parents[1] / path
+            if not path.exists() and not (path.parts[:1] == ("conf",) and shipped.exists()):
+                raise InputError(f"{path}: no such config file")
+            argument = flag + str(path if path.exists() else shipped)
+        resolved.append(argument)
+    return resolved
+
+
+def _explained(error: BaseException, arguments: list[str]) -> InputError:
+    """The parser's message, without its usage text and its list of types tried."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, InputError):
+            return cause
+        cause = cause.__cause__ or cause.__context__
+    configs = [Path(text.removeprefix("--config=")) for text in arguments if text.endswith((".yaml", ".yml"))]
+    if not configs and "model" in str(error):
+        return InputError("fit needs --config, such as --config conf/reward/shared.yaml")
+    if unknown := re.search(
+        r"(?:[Oo]ption|[Kk]ey) '([^']+)' is not (?:accepted|expected)|accept option '([^']+)'", str(error)
+    ):
+        name = unknown[1] or unknown[2]
+        holders = [str(path) for path in configs if name.partition(".")[0] + ":" in path.read_text()]
+        return InputError(
+            f"{', '.join(holders) or 'options'}: unknown setting '{name}' (see `hetrlhf fit --help`)"
+        )
+    lines = [line.strip(" -") for line in str(error).splitlines()]
+    noise = r"Errors:|Does not validate against|Subtypes:|Given value type|Expected a <class 'NoneType'>|$"
+    message = " ".join(line for line in lines if not re.match(noise, line))
+    return InputError(f"{', '.join(path.name for path in configs)} or the options: {message:.240}")

@@ -1,0 +1,34 @@
+"""`hetrlhf score RUN DATA --out F`"""
+
+import argparse
+
+from hetrlhf.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_run_and_data(parser, "comparisons, or rows with a prompt and a response")
+    parser.add_argument("--out", required=True, metavar="F", help="the JSON Lines file to write")
+    parser.add_argument(
+        "--alpha",
+        type=float,
+        metavar="A",
+        help="aggregate all members instead: -inf is the worst-off member's reward, 0 the mean, inf the best",
+    )
+    parser.add_argument(
+        "--interval",
+        type=float,
+        nargs="?",
+        const=0.95,
+        metavar="LEVEL",
+        help="add each reward's confidence interval (default level: 0.95)",
+    )
+    options.add_precision(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from hetrlhf.api.score import score
+
+    rows = score(
+        arguments.run, arguments.data, arguments.out, alpha=arguments.alpha, interval=arguments.interval, columns=arguments.columns, precision=arguments.precision
+    )
+    print(f"Scored {len(rows):,} rows into {arguments.out}.")

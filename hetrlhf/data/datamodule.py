@@ -1,0 +1,119 @@
+"""The DataModule for every kind of feedback."""
+
+import logging
+import os
+from typing import Any
+
+import numpy as np
+import xxhash
+from lightning import LightningDataModule
+
+from hetrlhf.data.loader import BatchLoader
+from hetrlhf.data.sampler import GroupSampler
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.read import read_feedback
+from hetrlhf.feedback.records import TEST, TRAIN, VALIDATION, Feedback
+from hetrlhf.feedback.simulate import Simulation, simulate
+from hetrlhf.feedback.splits import assign_splits, top_annotators
+
+logger = logging.getLogger(__name__)
+
+
+class FeedbackDataModule(LightningDataModule):
+    """Reads feedback, splits it, and deals it out by prompt group."""
+
+    feedback: Feedback
+
+    def __init__(
+        self,
+        path: str | None = None,
+        columns: dict[str, str] | None = None,
+        axes: list[str] | None = None,
+        simulation: Simulation | None = None,
+        batch_size: int = 8,
+        validation_share: float = 0.1,
+        top_annotators: int | None = None,
+        balanced: bool = False,
+        grouped: bool = True,
+        split_seed: int = 0,
+    ) -> None:
+        """
+        Args:
+            path: a file, a folder, an address or a hub dataset. In Python, also a Dataset or rows.
+            columns: our column names mapped to the table's, such as {annotator: worker_id}.
+            axes: the rating columns to model; by default, every numeric one that is not an id or a time.
+            simulation: simulated annotators, used when there is no path.
+            batch_size: the mean number of feedback records a step, over all ranks.
+            validation_share: the share held out where the table names no splits.
+            top_annotators: keep only this many annotators, those with most training records.
+            balanced: cut every annotator to the smallest one's count, in training and in validation.
+            grouped: keep a prompt's records in one step; false shuffles them one by one.
+            split_seed: for splitting and balancing. The order of the steps follows the global seed.
+        """
+        super().__init__()
+        if batch_size < 1 or (top_annotators is not None and top_annotators < 1):
+            raise InputError("data.batch_size and data.top_annotators must be at least 1")
+        if not 0 <= validation_share < 1:
+            raise InputError(f"data.validation_share must be from 0 to below 1, not {validation_share}")
+        self.path, self.columns, self.axes, self.simulation = path, columns, axes, simulation
+        self.batch_size, self.grouped = batch_size, grouped
+        self.validation_share, self.split_seed = validation_share, split_seed
+        self.top_annotators, self.balanced = top_annotators, balanced
+        self.whole = False
+        """Set by a module that takes all the records in one step."""
+
+    def setup(self, stage: str | None = None) -> None:
+        if hasattr(self, "feedback"):
+            return
+        if self.path is not None:
+            feedback = read_feedback(self.path, self.columns, axes=self.axes)
+        elif self.simulation is not None:
+            feedback = simulate(self.simulation).feedback.noting("The annotators are simulated.")
+        else:
+            raise InputError("no data: pass --data.path FILE_OR_FOLDER")
+        feedback = assign_splits(feedback, self.validation_share, self.split_seed)
+        if self.top_annotators or self.balanced:
+            feedback = top_annotators(feedback, self.top_annotators, self.balanced, self.split_seed)
+        self.feedback = feedback.compact()
+        for note in feedback.notes:
+            logger.info(note)
+
+    def leave_out(self, records: np.ndarray, reason: str) -> None:
+        """Drop the records in a mask [records], and say so. Texts and annotators keep their numbers."""
+        if records.any():
+            note = f"Left out {records.sum():,} records: {reason}."
+            self.feedback = self.feedback.select(~records).noting(note)
+            logger.info(note)
+        if not self.has(TRAIN):
+            raise InputError(f"{self.feedback.source}: no training record is left: {reason}")
+
+    def has(self, split: int) -> bool:
+        return bool((self.feedback.split == split).any())
+
+    def state_dict(self) -> dict[str, Any]:
+        training = self.feedback.part(TRAIN).compact()
+        digest = xxhash.xxh3_128()
+        for text in (*training.prompts, *training.responses, *training.annotators):
+            digest.update(repr(text).encode())
+        for column in (training.items, training.annotator, training.values):
+            digest.update(column.tobytes())
+        return {"training_data": digest.hexdigest()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict != self.state_dict():
+            raise InputError(f"cannot resume: the training rows of {self.feedback.source} have changed")
+
+    def train_dataloader(self) -> BatchLoader:
+        return self._loader(TRAIN, int(os.environ.get("PL_GLOBAL_SEED", 0)))
+
+    def val_dataloader(self) -> BatchLoader | list:
+        return self._loader(VALIDATION, None) if self.has(VALIDATION) else []
+
+    def test_dataloader(self) -> BatchLoader | list:
+        return self._loader(TEST, None) if self.has(TEST) else []
+
+    def _loader(self, split: int, seed: int | None) -> BatchLoader:
+        records = np.flatnonzero(self.feedback.split == split)
+        size = len(records) if self.whole else self.batch_size
+        sampler = GroupSampler(self.feedback.select(records), size, seed, self.grouped or seed is None)
+        return BatchLoader(self.feedback, records, sampler, self.trainer)

@@ -1,0 +1,40 @@
+"""Measuring a head on feedback, the same way in training and in `evaluate`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from hetrlhf.feedback.records import Feedback
+from hetrlhf.metrics.comparisons import ComparisonMetrics
+from hetrlhf.metrics.ratings import RatingMetrics
+from hetrlhf.models.head import Head, Representation
+
+
+def metric_for(feedback: Feedback, **options: Any) -> Metric:
+    if feedback.kind == "ratings":
+        return RatingMetrics(feedback.axes, **options)
+    return ComparisonMetrics(feedback.annotators, len(feedback.prompts), **options)
+
+
+@torch.no_grad()
+def measure(
+    metric: Metric, head: Head, representation: Representation, feedback: Feedback, lookup: Tensor
+) -> None:
+    """Add records to `metric`; a ranking counts as the comparisons that it implies.
+
+    `lookup` is `RewardModel.member_lookup`. The records' items index `representation`.
+    """
+    feedback = feedback.pairs()
+    items, values, annotator, prompt = (
+        torch.from_numpy(column)
+        for column in (feedback.items, feedback.values, feedback.annotator, feedback.prompt)
+    )
+    device = representation.features.device
+    if feedback.kind == "ratings":
+        observed = (head.all_members(representation)[items[:, 0]], values)
+    else:
+        probability = head.win_probability(representation, items.to(device), lookup[annotator].to(device))
+        observed = (probability, values[:, 0], annotator, prompt)  # type: ignore[assignment]
+    metric.update(*(tensor.to(metric.device) for tensor in observed))

@@ -1,0 +1,73 @@
+"""A head for each rated axis (Experiment 2)."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hetrlhf.feedback.records import Feedback
+from hetrlhf.functional.likelihoods import rating_loss
+from hetrlhf.models.head import Head, Representation
+from hetrlhf.models.linear_head import scaled_features, with_population
+
+
+class AxesHead(Head):
+    """Predicts each axis in its own units, and learns in standard deviations, so that axes count alike."""
+
+    kind = "axes"
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, width: int, members: int) -> None:
+        super().__init__()
+        self.own = nn.Parameter(torch.randn(members, width + 1) * 0.02)
+        self.register_buffer("centre", torch.zeros(members))
+        self.register_buffer("spread", torch.ones(members))
+
+    def settings(self) -> dict[str, Any]:
+        return {"width": self.own.shape[1] - 1, "members": len(self.own)}
+
+    def take_units(self, ratings: np.ndarray) -> None:
+        """Set each axis's units from training `ratings` [records, axes]."""
+        spread = np.nanstd(ratings, axis=0)
+        self.centre.copy_(torch.from_numpy(np.nanmean(ratings, axis=0)))
+        self.spread.copy_(torch.from_numpy(np.where(spread > 0, spread, 1)))
+
+    def basis(self, representation: Representation) -> Tensor:
+        return nn.functional.pad(scaled_features(representation), (0, 1), value=1.0)
+
+    def weights(self) -> Tensor:
+        intercept = nn.functional.pad(self.centre[:, None], (self.own.shape[1] - 1, 0))
+        shares = torch.full_like(self.centre, 1 / len(self.own))
+        return with_population(self.own * self.spread[:, None] + intercept, shares)
+
+    def loss(self, representation: Representation, item: Tensor, ratings: Tensor) -> Tensor:
+        """[records], [records, axes] -> [records]."""
+        return rating_loss(self.all_members(representation)[item] / self.spread, ratings / self.spread)
+
+    @torch.no_grad()
+    def solve(self, representation: Representation, feedback: Feedback) -> None:
+        """Ridge regression for each axis on fixed features."""
+        features = scaled_features(representation).double()
+        item = torch.from_numpy(feedback.items[:, 0])
+        for axis, ratings in enumerate(((torch.from_numpy(feedback.values) - self.centre) / self.spread).T):
+            rated = ~ratings.isnan()
+            if rated.any():
+                # One row a text, so that leaving a row out leaves out every rating of that text.
+                texts, text = item[rated].unique(return_inverse=True)
+                self.own[axis] = _ridge(features[texts], text.bincount(ratings[rated]) / text.bincount())
+
+
+def _ridge(features: Tensor, targets: Tensor) -> Tensor:
+    """Weights and intercept, at the penalty with least leave-one-out error: [n, d], [n] -> [d + 1]."""
+    mean, level = features.mean(0), targets.mean()
+    left, singular, right = torch.linalg.svd(features - mean, full_matrices=False)
+    projected = left.T @ (targets - level)
+    penalties = singular[0].square().clamp(min=1e-12) * torch.logspace(2, -6, 33).double()[:, None]
+    kept = singular.square() / (singular.square() + penalties)
+    leverage = kept @ left.T.square() + 1 / len(targets)
+    errors = (targets - level - (kept * projected) @ left.T) / (1 - leverage).clamp(min=1e-9)
+    penalty = penalties[errors.square().sum(-1).argmin()]
+    weights = right.T @ (singular * projected / (singular.square() + penalty))
+    return torch.cat([weights, (level - mean @ weights)[None]])

@@ -1,0 +1,146 @@
+"""A trained reward model: a backbone, a head, and who the head's members are."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.read import read_feedback
+from hetrlhf.feedback.records import PADDING, Feedback
+from hetrlhf.functional.aggregation import member_shares
+from hetrlhf.functional.numerics import checked_alpha
+from hetrlhf.models.aggregated import AggregatedReward
+from hetrlhf.models.backbone import Backbone
+from hetrlhf.models.bayesian import BayesianHead
+from hetrlhf.models.evidence import Curvature, Evidence
+from hetrlhf.models.head import POPULATION, Head, Representation
+
+MemberKind = Literal["population", "annotator", "cluster", "axis"]
+
+
+class RewardModel(nn.Module):
+    """What `hetrlhf.load` returns for a reward run.
+
+    Args:
+        member_kind: what the head's members are.
+        members: their names, in the head's order.
+        annotators: the member that scores for each annotator seen in training.
+        clusters: each annotator's cluster, where the run has clusters.
+    """
+
+    mean_basis: Tensor
+    """[k], the basis averaged over the responses of the training records."""
+    curvature: Curvature | None = None
+    """What confidence sets need, unless the head has a posterior of its own."""
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        head: Head,
+        member_kind: MemberKind,
+        members: list[str],
+        annotators: dict[str, int],
+        clusters: dict[str, int] | None = None,
+    ) -> None:
+        super().__init__()
+        self.backbone, self.head = backbone, head
+        self.member_kind, self.members = member_kind, members
+        self.annotators, self.clusters = annotators, clusters
+        self.register_buffer("mean_basis", torch.zeros(head.weights().shape[1]))
+
+    def member_lookup(self, feedback: Feedback) -> Tensor:
+        """The member for each of `feedback.annotators`, then for ANONYMOUS: [annotators + 1].
+
+        Anyone who was not in training gets POPULATION.
+        """
+        return torch.tensor(
+            [*(self.annotators.get(name, POPULATION) for name in feedback.annotators), POPULATION]
+        )
+
+    def member_of(self, feedback: Feedback) -> Tensor:
+        """Each record's member: [records]."""
+        return self.member_lookup(feedback)[feedback.annotator]
+
+    def member_index(self, name: str | None) -> int:
+        """The member of this name, or the one that scores for this annotator; None in a one-member run."""
+        known = dict(self.annotators) | {member: index for index, member in enumerate(self.members)}
+        if name is None and len(self.members) == 1:
+            return 0
+        if name is None or str(name) not in known:
+            listed = ", ".join(self.members[:5]) + (", ..." if len(self.members) > 5 else "")
+            raise InputError(f"name one of the run's {len(self.members):,} members ({listed}), not {name!r}")
+        return known[str(name)]
+
+    def member_weights(self) -> Tensor:
+        """Each member's share of an aggregate: a cluster's share of annotators, else equal. [members]."""
+        counts = torch.ones(len(self.members))
+        if self.member_kind == "cluster":
+            counts = torch.tensor(list(self.annotators.values())).bincount(minlength=len(self.members))
+        return counts / counts.sum()
+
+    def anchors(self) -> Tensor:
+        """Each member's mean reward over the training responses: [members]."""
+        return self.head.weights()[:POPULATION] @ self.mean_basis
+
+    def anchored_basis(self, representation: Representation) -> Tensor:
+        """The basis in which each member's mean training reward is zero: [items, k]."""
+        return self.head.basis(representation) - self.mean_basis
+
+    def aggregated(self, alpha: float, weights: Tensor | None = None, anchored: bool = True) -> AggregatedReward:
+        """One reward for all members: their minimum at alpha = -inf, mean at 0 and maximum at inf.
+
+        `weights` [members] replaces `member_weights`. Unless `anchored`, each member's arbitrary offset
+        decides how much it counts; only rated axes have offsets that mean something.
+        """
+        shares = member_shares(self.member_weights() if weights is None else weights, self.anchors())
+        return AggregatedReward(self, checked_alpha(alpha), shares, anchored)
+
+    def unseen_rows(self, feedback: Feedback) -> int:
+        """How many input rows name an annotator who was not in training."""
+        unseen = np.array([*(name not in self.annotators for name in feedback.annotators), False])
+        rows = feedback.rows[unseen[feedback.annotator]]
+        return len(np.unique(rows[rows != PADDING]))
+
+    @torch.no_grad()
+    def summarise(self, representation: Representation, training: Feedback) -> None:
+        """Keep what later commands need to know about the training records, and none of their text."""
+        uses = torch.from_numpy(training.items[training.items != PADDING]).bincount(
+            minlength=len(representation)
+        )
+        self.mean_basis.copy_((uses / uses.sum()) @ self.head.basis(representation))
+        self.curvature = None if isinstance(self.head, BayesianHead) else self._curvature(representation, training)
+
+    @torch.no_grad()
+    def summarise_added(self, representation: Representation, records: Feedback) -> None:
+        """Extend the summary to members appended since, from their records. The others keep theirs."""
+        if self.curvature is not None:
+            self.curvature = self.curvature.joined(self._curvature(representation, records))
+
+    @torch.no_grad()
+    def score(self, prompt: Any, responses: Sequence[str], annotator: str | None = None) -> Tensor:
+        """One annotator's rewards for a prompt's responses, or the population's: [responses].
+
+        `prompt` is text or a list of chat messages.
+        """
+        representation, items = self.represent(prompt, responses)
+        member = POPULATION if annotator is None else self.annotators.get(str(annotator), POPULATION)
+        return self.head(representation, items, torch.tensor(member))
+
+    @torch.no_grad()
+    def score_members(self, prompt: Any, responses: Sequence[str]) -> Tensor:
+        """Every member's rewards, in the order of `members`: [responses, members]."""
+        representation, items = self.represent(prompt, responses)
+        return self.head.all_members(representation)[items]
+
+    def represent(self, prompt: Any, responses: Sequence[str]) -> tuple[Representation, Tensor]:
+        """The distinct responses' representation, and each response's place in it [responses]."""
+        if isinstance(responses, str):
+            raise TypeError("responses is a list of texts; pass [response] for one")
+        feedback = read_feedback([{"prompt": prompt, "response": response} for response in responses])
+        return self.backbone.represent(feedback), torch.from_numpy(feedback.items[:, 0])
+
+    def _curvature(self, representation: Representation, records: Feedback) -> Curvature:
+        return Curvature.of(Evidence(self, representation, records), self.head.weights()[:POPULATION])

@@ -1,0 +1,105 @@
+"""A trained run's confidence sets and reward intervals.
+
+A Bayesian head brings its own posterior. Any other head has the `Curvature` stored at the end of training.
+"""
+
+from collections.abc import Callable
+from statistics import NormalDist
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from hetrlhf.convex.confidence import calibrated_radius, checked_level
+from hetrlhf.convex.ellipsoid import Ellipsoid
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.records import group_indices
+from hetrlhf.models.bayesian import BayesianHead
+from hetrlhf.models.evidence import Curvature
+from hetrlhf.models.head import POPULATION, Representation
+
+if TYPE_CHECKING:
+    from hetrlhf.models.reward import RewardModel
+
+_CHUNK_FLOATS = 2**21
+
+
+def by_chunks(function: Callable[[Tensor], Tensor], rows: Tensor, floats_a_row: int) -> Tensor:
+    """`function(rows)` in bounded memory, since items x members can be billions."""
+    return torch.cat([function(chunk) for chunk in rows.split(max(_CHUNK_FLOATS // floats_a_row, 1))])
+
+
+@torch.no_grad()
+def set_features(model: "RewardModel", representation: Representation) -> Tensor:
+    """What the heads in a confidence set multiply: [items, d], starting with the anchored basis.
+
+    A Bayesian head is also unsure of its basis, so the features that the basis is made from follow.
+    """
+    basis = model.anchored_basis(representation)
+    if isinstance(model.head, BayesianHead):
+        return torch.cat([basis, model.head.features(representation)], -1)
+    return basis
+
+
+@torch.no_grad()
+def member_ellipsoid(model: "RewardModel", member: int, level: float, bound: float | None = None) -> Ellipsoid:
+    """The default confidence set of one member, over `set_features`."""
+    head, weights = model.head, model.head.weights()[member].double()
+    if not isinstance(head, BayesianHead):
+        return _curvature(model).ellipsoid(member, weights, level, bound)
+    covariance = head.weight_covariances()[member].double()
+    of_slopes = head.slope_variance.double() @ (weights.square() + covariance.diagonal())
+    variances, axes = torch.linalg.eigh(torch.block_diag(covariance, of_slopes.diag()))
+    # The posterior fixes some weights. They get a tiny variance, and add nothing to the radius.
+    floor = 1e-9 * float(variances[-1]) or 1e-9
+    radius = calibrated_radius(max(int((variances > floor).sum()), 1), level)
+    centre = torch.cat([weights, torch.zeros_like(of_slopes)])
+    return Ellipsoid(centre, axes.T, 1 / variances.clamp(min=floor), 0.0, radius, bound)
+
+
+@torch.no_grad()
+def reward_intervals(
+    model: "RewardModel", representation: Representation, item: Tensor, member: Tensor, level: float = 0.95
+) -> Tensor:
+    """Limits that hold each score of `Head.forward` with probability `level`: [n] twice -> [n, 2].
+
+    Feedback cannot fix a reward's offset, so these take the member's mean training reward as known.
+    """
+    head, quantile = model.head, _quantile(level)
+    if isinstance(head, BayesianHead):
+        reach = quantile * head.reward_variance(representation, item, member).sqrt()
+        return head(representation, item, member)[:, None] + torch.stack([-reach, reach], -1)
+    basis, weights, limits = model.anchored_basis(representation), head.weights(), torch.empty(len(item), 2)
+    for rows in group_indices(member.numpy()):
+        whose, own = int(member[rows[0]]), basis[item[rows]]
+        # The population's reward is the members' mean, and its error is at most their errors' mean.
+        shares = model.member_weights().tolist() if whose == POPULATION else None
+        parts = enumerate(shares) if shares else [(whose, 1.0)]
+        reach = sum(share * _reach(model, each, weights[each], own, quantile) for each, share in parts)
+        limits[rows] = ((own + model.mean_basis) @ weights[whose])[:, None] + reach
+    return limits
+
+
+def member_limits(model: "RewardModel", representation: Representation, level: float) -> Tensor:
+    """Every member's `reward_intervals`, less its anchor: [items, 2, members]."""
+    item, member = torch.cartesian_prod(torch.arange(len(representation)), torch.arange(len(model.members))).T
+    limits = reward_intervals(model, representation, item, member, level)
+    return limits.view(len(representation), -1, 2).mT - model.anchors()
+
+
+def _reach(model: "RewardModel", member: int, weights: Tensor, basis: Tensor, quantile: float) -> Tensor:
+    """From each reward to its limits, which cover both it and the best fit's interval: [n, k] -> [n, 2]."""
+    curvature = _curvature(model)
+    error = quantile * curvature.unit_ellipsoid(member, weights).spread(basis).float()
+    shift = basis @ curvature.step[member]
+    return torch.stack([(shift - error).clamp(max=0), (shift + error).clamp(min=0)], -1)
+
+
+def _quantile(level: float) -> float:
+    return -NormalDist().inv_cdf((1 - checked_level(level)) / 2)
+
+
+def _curvature(model: "RewardModel") -> Curvature:
+    if model.curvature is None or len(model.curvature.labels) != len(model.members):
+        raise InputError("this model has no summary of its members' training records; call its `summarise`")
+    return model.curvature

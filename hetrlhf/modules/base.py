@@ -1,0 +1,258 @@
+"""What every reward LightningModule does. A subclass says which head trains, and how it is finished."""
+
+import copy
+import logging
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from lightning import LightningModule
+from torch import Tensor
+
+from hetrlhf.data.datamodule import FeedbackDataModule
+from hetrlhf.data.loader import Batch
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.read import require_kind
+from hetrlhf.feedback.records import PADDING, TRAIN, Feedback, Kind
+from hetrlhf.metrics.measure import measure, metric_for
+from hetrlhf.models.backbone import Backbone, BackboneConfig
+from hetrlhf.models.head import Representation
+from hetrlhf.models.objective import preference_loss
+from hetrlhf.models.packing import encoded_length
+from hetrlhf.models.reward import RewardModel
+from hetrlhf.modules import checkpoints
+from hetrlhf.modules.bank import FeatureBank
+from hetrlhf.modules.optimizer import OptimizerConfig, adamw
+from hetrlhf.modules.reporting import log_metrics
+from hetrlhf.modules.screening import identical_as_encoded, truncated_records
+from hetrlhf.runs.folder import save
+
+logger = logging.getLogger(__name__)
+
+
+class RewardModule(LightningModule):
+    """Trains in two stages: gradient steps on the backbone and a head, then `finish` on fixed features.
+
+    On a fully frozen backbone there is only the second stage, and an epoch is a single step.
+    """
+
+    kinds: ClassVar[tuple[Kind, ...]] = ("comparisons", "rankings")
+
+    def __init__(
+        self, backbone: BackboneConfig | None = None, optimizer: OptimizerConfig | None = None
+    ) -> None:
+        """
+        Args:
+            backbone: the pretrained model, and how much of it trains.
+            optimizer: AdamW's settings.
+        """
+        super().__init__()
+        self.backbone_config = backbone or BackboneConfig()
+        self.optimizer_config = optimizer or OptimizerConfig()
+        self.strict_loading = False  # checkpoints leave the frozen weights out
+        self.results: dict[str, dict[str, Any]] = {}
+        self.step_tokens = 0
+        self._stamp = 0  # counts the times that the backbone's weights have changed
+        self._finished: list[RewardModel] = []  # in a list, to keep it out of checkpoints
+
+    def start(self, backbone: Backbone, training: Feedback) -> RewardModel:
+        """The model that the gradient steps train."""
+        raise NotImplementedError
+
+    def finish(self, working: RewardModel, representation: Representation, training: Feedback) -> RewardModel:
+        """The model to keep. `working` has a copy of the trained head, on the CPU."""
+        raise NotImplementedError
+
+    def refits(self) -> bool:
+        """Whether `finish` fits anything, and so needs features from the final weights."""
+        return self.working.backbone.fully_frozen
+
+    def check(self, feedback: Feedback) -> None:
+        """Refuse unsuitable feedback. It runs before the backbone loads."""
+        require_kind(feedback, self.kinds, type(self).__name__)
+
+    def load_backbone(self) -> Backbone:
+        return Backbone(self.backbone_config)
+
+    def record_losses(self, representation: Representation, feedback: Feedback) -> Tensor:
+        """[records], for records whose items index `representation`."""
+        items, head = torch.from_numpy(feedback.items).to(self.device), self.working.head
+        scores = head(representation, items, self._lookup[feedback.annotator, None].to(self.device))
+        return preference_loss(feedback.kind, scores, torch.from_numpy(feedback.values).to(scores), head.link)
+
+    @property
+    def reward_model(self) -> RewardModel:
+        """The finished model, as `hetrlhf.load` will give it."""
+        if not self._finished:
+            representation, training = self.training_features()
+            working = self.working
+            head = copy.deepcopy(working.head).cpu()
+            copied = RewardModel(
+                working.backbone, head, working.member_kind, working.members, working.annotators
+            )
+            with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+                model = self.finish(copied, representation, training)
+                model.summarise(representation, training)
+            self._finished, self._finished_lookup = [model], model.member_lookup(self.data.feedback)
+        return self._finished[0]
+
+    def training_features(self) -> tuple[Representation, Feedback]:
+        """The records trained on, renumbered, and their items' features."""
+        trained = self._trained_on_any_rank().numpy()
+        training = self.data.feedback.select(trained if trained.any() else self.data.feedback.split == TRAIN)
+        return self.features_of(training, fresh=self.refits()), training.compact()
+
+    def features_of(self, records: Feedback, fresh: bool = True) -> Representation:
+        """For the items of `records.compact()`: from the present weights, or from when each last trained."""
+        oldest = self._stamp if fresh else 0
+        with torch.inference_mode(False):
+            return self.bank.fetch_together(_items_of(records), self._stamp, oldest, self.trainer.strategy)
+
+    def save(self, run: str | Path) -> None:
+        """Write the finished model into a run folder."""
+        model = self.reward_model
+        if self.trainer.is_global_zero:
+            save(model, run)
+
+    def prepare(self, data: FeedbackDataModule) -> None:
+        """Read and check the data, then load the backbone and build the head. Once is enough."""
+        if hasattr(self, "bank"):
+            if data is not self.data:
+                raise InputError(
+                    "this module was set up on other data; use hetrlhf.evaluate for new feedback"
+                )
+            return
+        data.setup()
+        self.check(data.feedback)
+        backbone = self.load_backbone()
+        self.data, self.bank = data, FeatureBank(backbone, data.feedback)
+        truncated = truncated_records(data.feedback.part(TRAIN), self.bank.tokens)
+        if truncated:
+            logger.info(f"{truncated:,} training records are cut to {backbone.config.max_length:,} tokens.")
+        identical = identical_as_encoded(data.feedback, self.bank.tokens) & (data.feedback.split == TRAIN)
+        data.leave_out(identical, "their responses are the same once tokenised and cut to length")
+        data.whole = backbone.fully_frozen
+        training = data.feedback.part(TRAIN)
+        self.counts = {
+            "train_records": len(training),
+            "train_tokens": self._tokens_in(_items_of(training)),
+            "truncated": truncated,
+            "dropped": int(identical.sum()),
+        }
+        self.working = self.start(backbone, training.compact())
+        self._lookup = self.working.member_lookup(data.feedback)
+        self.metric = metric_for(data.feedback)
+        self._trained = torch.zeros(len(data.feedback), dtype=torch.bool)
+
+    def setup(self, stage: str) -> None:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if not isinstance(data, FeedbackDataModule):
+            raise InputError("pass a FeedbackDataModule: trainer.fit(module, datamodule=data)")
+        self.prepare(data)
+        dtypes = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+        if self.trainer.precision not in dtypes:
+            raise InputError(
+                f"trainer.precision must be one of {', '.join(dtypes)}, not {self.trainer.precision}"
+            )
+        self.working.backbone.compute_in(dtypes[self.trainer.precision])
+
+    def configure_optimizers(self) -> Any:
+        return adamw(self.optimizer_config, self.working.backbone, self.working.head, self.trainer)
+
+    def training_step(self, batch: Batch, batch_index: int) -> Tensor:
+        self._trained[batch.records] |= batch.weight > 0
+        items, feedback = _with_own_items(batch.feedback)
+        # The Trainer's autocast is for the backbone, which applies its own; heads work in float32.
+        with torch.autocast(self.device.type, enabled=False):
+            if self.working.backbone.fully_frozen:
+                self.step_tokens = 0 if self._finished else self._tokens_in(items)
+                _ = self.reward_model
+                return 0 * sum(parameter.sum() for parameter in self.working.head.parameters())
+            self._finished.clear()
+            self.step_tokens = self._tokens_in(items)
+            losses = self.record_losses(self.bank.encode(items, self._stamp), feedback)
+        if not losses.isfinite().all():
+            raise InputError(f"the loss is not finite at step {self.global_step}; lower the learning rate")
+        self.log("train/loss", losses.mean(), prog_bar=True, batch_size=len(losses))
+        # Each record carries an equal part of the prior.
+        penalty = self.working.head.penalty() / self.counts["train_records"]
+        return (losses + penalty).sum() * batch.weight
+
+    def on_train_batch_start(self, batch: Batch, batch_index: int) -> None:
+        self._step_started = time.perf_counter()
+
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_index: int) -> None:
+        rate = self.step_tokens / (time.perf_counter() - self._step_started)
+        for board in self.loggers if self.step_tokens else ():
+            board.log_metrics({"train/tokens_per_second": rate}, self.global_step)
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._stamp += not self.working.backbone.fully_frozen
+
+    def on_train_end(self) -> None:
+        _ = self.reward_model
+
+    def validation_step(self, batch: Batch, batch_index: int) -> None:
+        if not batch.weight:
+            return
+        items, feedback = _with_own_items(batch.feedback)
+        with torch.autocast(self.device.type, enabled=False):
+            representation = self.bank.fetch(items, self._stamp, self._stamp)
+            if self._finished:
+                measure(self.metric, self.reward_model.head, representation, feedback, self._finished_lookup)
+            else:
+                measure(
+                    self.metric, self.working.head, representation.to(self.device), feedback, self._lookup
+                )
+
+    test_step = validation_step
+
+    def on_validation_epoch_end(self) -> None:
+        self._report("validation")
+
+    def on_test_epoch_end(self) -> None:
+        self._report("test")
+
+    def on_validation_start(self) -> None:
+        # Outside a fit, it is the finished model that is asked about.
+        if self.trainer.state.fn != "fit":
+            _ = self.reward_model
+
+    on_test_start = on_validation_start
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.leave_out_frozen(self, checkpoint)
+        checkpoints.reopen_unfinished_epoch(self, checkpoint)
+        checkpoint["trained_records"] = self._trained_on_any_rank()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.require_all_trained(self, checkpoint)
+        self._trained = checkpoint["trained_records"].clone()
+        self._finished.clear()
+        self.bank.forget()
+
+    def _trained_on_any_rank(self) -> Tensor:
+        return self.trainer.strategy.reduce(self._trained.to(self.device).int(), reduce_op="max").bool().cpu()
+
+    def _tokens_in(self, items: np.ndarray) -> int:
+        return encoded_length((self.bank.tokens[item] for item in items), self.bank.backbone.shortcuts.packed)
+
+    def _report(self, split: str) -> None:
+        if not self.trainer.sanity_checking:
+            self.results[split] = self.metric.compute()
+            log_metrics(self, split, self.results[split])
+        self.metric.reset()
+
+
+def _items_of(feedback: Feedback) -> np.ndarray:
+    return np.unique(feedback.items[feedback.items != PADDING])
+
+
+def _with_own_items(feedback: Feedback) -> tuple[np.ndarray, Feedback]:
+    """The items that the records mention, and the records with their items numbered among those."""
+    items = _items_of(feedback)
+    own = np.where(feedback.items == PADDING, PADDING, np.searchsorted(items, feedback.items))
+    return items, replace(feedback, items=own)

@@ -1,0 +1,21 @@
+"""What tokenising did to the records."""
+
+import numpy as np
+
+from hetrlhf.feedback.records import PADDING, Feedback
+from hetrlhf.models.tokens import Tokens
+
+
+def truncated_records(feedback: Feedback, tokens: list[Tokens]) -> int:
+    """How many records have an item that was cut to length."""
+    cut = np.array([*(item.truncated for item in tokens), False])
+    return int(cut[feedback.items].any(axis=1).sum())
+
+
+def identical_as_encoded(feedback: Feedback, tokens: list[Tokens]) -> np.ndarray:
+    """Preference records whose responses all have the same tokens, and so teach nothing: [records]."""
+    if feedback.kind == "ratings":
+        return np.zeros(len(feedback), bool)
+    distinct: dict[bytes, int] = {}
+    encoded = np.array([distinct.setdefault(item.response, len(distinct)) for item in tokens])[feedback.items]
+    return ((encoded == encoded[:, :1]) | (feedback.items == PADDING)).all(axis=1)

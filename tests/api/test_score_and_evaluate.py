@@ -1,0 +1,72 @@
+import json
+import math
+
+import pytest
+import torch
+import transformers
+
+import hetrlhf
+from hetrlhf import InputError
+from tests.tiny import fit, simulated_rows, write_rows
+
+ROWS = simulated_rows()
+
+
+@pytest.fixture(scope="module")
+def run(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scored")
+    data = write_rows(folder / "votes.jsonl", ROWS)
+    return fit("shared", tiny_model(), data, folder / "run", model__estimator="plain").run_dir
+
+
+def test_scores_are_the_head_on_stock_transformers_states_in_input_order(run, tmp_path):
+    rows = ROWS[::-7]
+    hetrlhf.score(run, rows, tmp_path / "out.jsonl")
+    scored = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    stock = transformers.AutoModel.from_pretrained(run / "model/backbone")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run / "model/backbone")
+    heads = hetrlhf.load(run).head.own
+    for row, scores in zip(rows, scored, strict=True):
+        for side in ("chosen", "rejected"):
+            ids = [
+                *tokenizer(row["prompt"]).input_ids,
+                *tokenizer(row[side]).input_ids[1:],
+                tokenizer.eos_token_id,
+            ]
+            state = stock(torch.tensor([ids])).last_hidden_state[0, -1]
+            expected = (state @ heads[int(row["annotator"][-3:])]).item() / math.sqrt(32)
+            assert scores[f"{side}_reward"] == pytest.approx(expected, abs=1e-5)
+        margin = scores["chosen_reward"] - scores["rejected_reward"]
+        assert scores["probability"] == pytest.approx(1 / (1 + math.exp(-margin)))
+
+
+def test_choice_b_is_the_chosen_one(run):
+    row = ROWS[0]
+    swapped = {"prompt": row["prompt"], "annotator": row["annotator"], "choice": "b"}
+    swapped |= {"response_a": row["rejected"], "response_b": row["chosen"]}
+    assert hetrlhf.score(run, [swapped])[0] == pytest.approx(hetrlhf.score(run, [row])[0], abs=1e-6)
+
+
+def test_an_unseen_annotator_gets_the_population_and_is_counted(run):
+    model = hetrlhf.load(run)
+    rows = [{"prompt": "p", "response": "r", "annotator": name} for name in [*model.members, "stranger"]]
+    *known, stranger = (row["reward"] for row in hetrlhf.score(model, rows))
+    assert len(set(known)) == 4
+    assert stranger == pytest.approx(sum(known) / 4, abs=1e-6)
+    mixed = ROWS[:5] + [row | {"annotator": "stranger"} for row in ROWS[:3]]
+    assert hetrlhf.evaluate(model, mixed)["unseen_annotator_rows"] == 3
+
+
+def test_evaluate_uses_the_test_rows_and_agrees_with_score(run):
+    tested = simulated_rows("test", seed=3)
+    metrics = hetrlhf.evaluate(run, ROWS[:9] + tested)
+    probabilities = [row["probability"] for row in hetrlhf.score(run, tested)]
+    assert (metrics["split"], metrics["records"]) == ("test", 40)
+    assert metrics["accuracy"] == pytest.approx(sum(p > 0.5 for p in probabilities) / 40)
+    assert metrics["log_loss"] == pytest.approx(-sum(map(math.log, probabilities)) / 40, rel=1e-5)
+
+
+def test_the_input_is_never_the_output(run, tmp_path):
+    path = write_rows(tmp_path / "votes.jsonl", ROWS)
+    with pytest.raises(InputError, match="also the input"):
+        hetrlhf.score(run, path, path)

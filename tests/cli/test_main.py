@@ -1,0 +1,95 @@
+import importlib
+import json
+import pkgutil
+import subprocess
+import sys
+
+import pytest
+
+import hetrlhf
+from hetrlhf.cli.main import main
+from tests.tiny import simulated_rows, write_rows
+
+SHARED = [
+    "fit",
+    "--config",
+    "conf/reward/shared.yaml",
+    "--model.backbone.name",
+    "no-such-backbone",
+    "--run_dir",
+    "run",
+]
+FILES = {
+    "column.csv": "prompt,chosen\np,x\n",
+    "anonymous.csv": "prompt,chosen,rejected\np,x,y\n",
+    "broken.jsonl": '{"prompt": "p", "chosen": "x", "rejected": "y"}\n{"prompt": \n',
+    "empty.jsonl": "",
+    "number.jsonl": '{"prompt": "p", "chosen": 1, "rejected": "y"}\n',
+    "typo.yaml": "model:\n  init_args:\n    backbone:\n      frozn: 1\n",
+    "section.yaml": "trainr:\n  max_epochs: 1\n",
+    "syntax.yaml": "model: [\n",
+}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ([*SHARED, "--data.path", "column.csv"], ["column.csv", "'rejected'"]),
+        ([*SHARED, "--data.path", "anonymous.csv"], ["anonymous.csv", "'annotator'"]),
+        ([*SHARED, "--data.path", "broken.jsonl"], ["broken.jsonl", "line 2"]),
+        ([*SHARED, "--data.path", "empty.jsonl"], ["empty.jsonl", "empty"]),
+        ([*SHARED, "--data.path", "number.jsonl"], ["line 1", "'chosen' must be text"]),
+        ([*SHARED, "--data.path", "absent.csv"], ["absent.csv", "no such file"]),
+        (SHARED, ["--data.path"]),
+        ([*SHARED, "--config", "typo.yaml"], ["typo.yaml", "frozn"]),
+        ([*SHARED, "--config", "section.yaml"], ["section.yaml", "trainr"]),
+        ([*SHARED, "--config", "syntax.yaml"], ["syntax.yaml"]),
+        ([*SHARED, "--config", "conf/absent.yaml"], ["conf/absent.yaml"]),
+        ([*SHARED, "--data.pth", "x"], ["data.pth"]),
+        ([*SHARED, "--model.backbone.frozn", "1"], ["frozn"]),
+        ([*SHARED, "--model.backbone.frozen", "70"], ["frozen", "0 to 1"]),
+        ([*SHARED, "--data.batch_size", "many"], ["batch_size"]),
+        (["fit"], ["--config"]),
+        (["score", "nowhere", "anonymous.csv", "--out", "out"], ["nowhere", "not a finished run"]),
+        (["scor"], ["scor"]),
+    ],
+)
+def test_bad_input_ends_in_one_short_message_and_writes_nothing(
+    arguments, named, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    for name, text in FILES.items():
+        (tmp_path / name).write_text(text)
+    assert main(arguments) == 2
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert message.startswith("hetrlhf: error: ") and len(message) < 300
+    assert [word for word in named if word not in message] == []
+    assert {path.name for path in tmp_path.iterdir()} == FILES.keys()
+
+
+def test_fit_then_the_suggested_command_then_evaluate(tiny_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    rows = simulated_rows(None, labels=30, prompts=40)
+    write_rows(tmp_path / "votes.jsonl", rows)
+    assert main([*SHARED, "--model.backbone.name", tiny_model(), "--data.path", "votes.jsonl"]) == 0
+    printed = capsys.readouterr().out
+    assert "pooled" in printed and "personalised" in printed
+    assert main(printed.splitlines()[-1].split()[1:]) == 0
+    assert len((tmp_path / "scores.jsonl").read_text().splitlines()) == len(rows)
+    write_rows(tmp_path / "new.jsonl", [row | {"worker": "new"} for row in rows[:3]])
+    assert main(["evaluate", "run", "new.jsonl", "--out", "m.json", "--columns", "annotator=worker"]) == 0
+    assert "3 rows are by annotators unseen" in capsys.readouterr().err
+    assert json.loads((tmp_path / "m.json").read_text())["records"] == 3
+
+
+def test_help_and_the_formulas_load_no_training_library():
+    program = (
+        "import sys, hetrlhf.cli.main, hetrlhf.cli.commands.score; assert 'torch' not in sys.modules;"
+        "import hetrlhf.functional; assert not {'lightning', 'transformers'} & sys.modules.keys()"
+    )
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_every_module_imports_and_says_what_it_is_for():
+    names = [found.name for found in pkgutil.walk_packages(hetrlhf.__path__, "hetrlhf.")]
+    assert [name for name in names if not importlib.import_module(name).__doc__] == []

@@ -1,0 +1,63 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hetrlhf.feedback.read import read_feedback
+from hetrlhf.models.tokens import TextEncoder, to_ids
+from tests import tiny
+
+BOS, EOS = 0, 1
+TOKENIZER = tiny.tokenizer()
+
+
+def encode(rows, max_length=1024):
+    feedback = read_feedback(rows)
+    items = TextEncoder(TOKENIZER, max_length, causal=True, read_prompt=True).encode(feedback)
+    return [
+        (to_ids(items[at].prompt).tolist(), to_ids(items[at].response).tolist())
+        for at in feedback.items.ravel()
+    ]
+
+
+def plain(text):
+    return TOKENIZER(text, add_special_tokens=False).input_ids
+
+
+def test_swapping_a_label_changes_no_token():
+    first = encode([{"prompt": "p", "chosen": "x y", "rejected": "z"}])
+    assert encode([{"prompt": "p", "chosen": "z", "rejected": "x y"}]) == first[::-1]
+    assert first[1] == ([BOS, *plain("p")], [*plain("z"), EOS])
+
+
+def test_no_token_straddles_a_prompt_that_ends_in_a_space():
+    assert plain("Take the train") != plain("Take the ") + plain("train")
+    (first, _), (second, _) = encode([{"prompt": "Take the ", "chosen": "train", "rejected": "?"}])
+    assert first == second == [BOS, *plain("Take the ")]
+
+
+@pytest.mark.parametrize(("chat", "ends"), [(False, 0), (True, 1)])
+def test_one_bos_and_special_strings_stay_text(chat, ends):
+    text = "a<s>b</s>c"
+    [(prompt, response)] = encode(
+        [{"prompt": [{"role": "user", "content": text}] if chat else text, "response": text}]
+    )
+    assert (prompt[0], prompt.count(BOS), prompt.count(EOS)) == (BOS, 1, ends)
+    assert (response[-1], response.count(EOS), response.count(BOS)) == (EOS, 1, 0)
+
+
+@given(st.integers(0, 90), st.integers(0, 90), st.integers(4, 80))
+def test_truncation_shortens_the_prompt_before_the_response(prompt_length, response_length, max_length):
+    [(prompt, response)] = encode(
+        [{"prompt": "#" * prompt_length + "?", "response": "%" * response_length}], max_length
+    )
+    assert len(prompt) + len(response) <= max_length
+    assert response == [*plain("%" * min(response_length, max_length - 1)), EOS]
+    if prompt_length + response_length + 3 <= max_length:
+        assert len(prompt) == prompt_length + 2
+    if max_length - len(response) >= 2 * max(max_length // 8, 1):
+        assert [prompt[0], prompt[-1]] == [BOS, *plain("?")]
+
+
+def test_a_long_prompt_is_cut_alike_for_responses_of_similar_length():
+    (first, _), (second, _) = encode([{"prompt": "#" * 900, "chosen": "%" * 10, "rejected": "%" * 20}], 256)
+    assert first == second
