@@ -9,13 +9,31 @@ if TYPE_CHECKING:
     from hetrlhf.api.adapt import adapt
     from hetrlhf.api.ask import ask
     from hetrlhf.api.compare import compare
+    from hetrlhf.api.confidence_set import confidence_set
+    from hetrlhf.api.confidence_set import confidence_set
     from hetrlhf.api.evaluate import evaluate
     from hetrlhf.api.fit import fit
+    from hetrlhf.api.pessimistic_policy import pessimistic_policy
+    from hetrlhf.api.pessimistic_policy import pessimistic_policy
     from hetrlhf.api.pool import pool
     from hetrlhf.api.score import score
     from hetrlhf.runs.folder import load
 
-__all__ = ["InputError", "adapt", "ask", "compare", "evaluate", "fit", "load", "pool", "score"]
+__all__ = [
+    "InputError",
+    "adapt",
+    "ask",
+    "compare",
+    "confidence_set",
+    "confidence_set",
+    "evaluate",
+    "fit",
+    "load",
+    "pessimistic_policy",
+    "pessimistic_policy",
+    "pool",
+    "score",
+]
 
 _PACKAGES = ("analysis", "convex", "data", "feedback", "functional", "metrics", "models", "modules", "runs")
 

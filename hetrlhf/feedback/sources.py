@@ -73,9 +73,9 @@ def _read_object(source: Any, name: str) -> Iterator[Table]:
         yield from tables_of_arrow(source.with_format("arrow").iter(CHUNK_ROWS), name)
     elif hasattr(source, "notna"):
         rows = source.astype(object).where(source.notna(), None).to_dict("records")
-        yield from tables_of_rows(enumerate(rows, 1), name)
+        yield from tables_of_rows(rows, name)
     else:
-        yield from tables_of_rows(enumerate(source, 1), name)
+        yield from tables_of_rows(source, name)
 
 
 def _split_by_name(table: Table, name: str) -> Table:

@@ -54,7 +54,7 @@ def assign_splits(feedback: Feedback, validation_share: float, seed: int = 0) ->
         held[:] = False
     training, validation = ~held.any(axis=1), held.all(axis=1)
     if not validation.any():
-        training[:] = True
+        training = ~validation
     split[open_records] = np.select([training, validation], [TRAIN, VALIDATION], UNSPLIT)
     unit = "prompt" if splits_by_prompt(unsplit) else "judgment, since prompts are few"
     note = f"Split by {unit}: {training.sum():,} records train and {validation.sum():,} validate."

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, compress, count, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,6 +19,7 @@ CHUNK_ROWS = 20_000
 MAX_LINE_CHARACTERS = 32_000_000
 MAX_ARRAY_CHARACTERS = 2_000_000_000
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_BLOCK_CHARACTERS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -71,25 +72,28 @@ def read_table(path: str | Path, name: str | None = None) -> Iterator[Table]:
         raise InputError(f"{name}: the file is empty: it has no rows")
 
 
-def tables_of_rows(rows: Iterable[tuple[int, Any]], name: str, unit: str = "row") -> Iterator[Table]:
-    """Chunk numbered dictionaries, which need not all have the same keys."""
-    rows = iter(rows)
-    while chunk := list(islice(rows, CHUNK_ROWS)):
-        numbers = [number for number, _ in chunk]
-        records = [record for _, record in chunk]
-        if set(map(type, records)) != {dict}:
-            for number, record in chunk:
-                if not isinstance(record, Mapping):
-                    raise InputError(f"{name}, {unit} {number}: expected an object with named fields")
-        columns: dict[str, Sequence[Any]] = {}
-        for key in dict.fromkeys(chain.from_iterable(records)):
-            cells = [record.get(key) for record in records]
-            if (other := columns.get(column_name(key))) is not None:
-                if any(old is not None and new is not None for old, new in zip(other, cells, strict=True)):
-                    raise InputError(f"{name}: the column '{column_name(key)}' appears twice")
-                cells = [new if old is None else old for old, new in zip(other, cells, strict=True)]
-            columns[column_name(key)] = cells
-        yield Table(name, columns, numbers, unit)
+def tables_of_rows(rows: Iterable[Any], name: str) -> Iterator[Table]:
+    """Chunk dictionaries, which need not all have the same keys."""
+    rows, start = iter(rows), 1
+    while records := list(islice(rows, CHUNK_ROWS)):
+        yield _table_of(records, Table(name, {}, range(start, start + len(records)), "row"))
+        start += len(records)
+
+
+def _table_of(records: list[Any], table: Table) -> Table:
+    """Fill an empty table's columns."""
+    if set(map(type, records)) != {dict}:
+        for row, record in enumerate(records):
+            if not isinstance(record, Mapping):
+                raise table.error(row, "expected an object with named fields")
+    for key in dict.fromkeys(chain.from_iterable(records)):
+        cells = [record.get(key) for record in records]
+        if (other := table.columns.get(column_name(key))) is not None:
+            if any(old is not None and new is not None for old, new in zip(other, cells, strict=True)):
+                raise InputError(f"{table.name}: the column '{column_name(key)}' appears twice")
+            cells = [new if old is None else old for old, new in zip(other, cells, strict=True)]
+        table.columns[column_name(key)] = cells
+    return table
 
 
 def _lines(file: IO[str], name: str, first: int = 1) -> Iterator[str]:
@@ -104,24 +108,33 @@ def _read_json(file: IO[str], name: str) -> Iterator[Table]:
     is_array = file.read(4096).lstrip().startswith("[")
     file.seek(0)
     if not is_array:
-        return tables_of_rows(_json_lines(file, name), name, "line")
+        return _read_json_lines(file, name)
     text = "".join(islice(iter(partial(file.read, 1_000_000), ""), MAX_ARRAY_CHARACTERS // 1_000_000))
     if file.read(1):
         raise InputError(f"{name}: a JSON array is limited to 2 GB; save it as JSON Lines")
     try:
-        return tables_of_rows(enumerate(orjson.loads(text), 1), name)
+        return tables_of_rows(orjson.loads(text), name)
     except orjson.JSONDecodeError as error:
         raise InputError(f"{name}, line {error.lineno}: not valid JSON: {error.msg}") from None
 
 
-def _json_lines(file: IO[str], name: str) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(_lines(file, name), 1):
+def _read_json_lines(file: IO[str], name: str) -> Iterator[Table]:
+    first = 1
+    while block := file.read(_BLOCK_CHARACTERS):
+        lines = block.split("\n")
+        lines[-1] += next(_lines(file, name, first + len(lines) - 1), "")
+        filled = list(map(str.strip, lines))
+        table = Table(name, {}, list(compress(count(first), filled)))
+        records: list[Any] = []
         try:
-            yield number, orjson.loads(line)
+            records.extend(map(orjson.loads, filter(None, filled)))
         except orjson.JSONDecodeError as error:
-            if not line.isspace():
-                cause = f"not valid JSON: {error.msg} at character {error.pos + 1}"
-                raise InputError(f"{name}, line {number}: {cause}") from None
+            raise table.error(
+                len(records), f"not valid JSON: {error.msg} at character {error.pos + 1}"
+            ) from None
+        if records:
+            yield _table_of(records, table)
+        first += len(lines)
 
 
 def _read_csv(file: IO[str], name: str) -> Iterator[Table]:

@@ -21,6 +21,7 @@ from hetrlhf.models import pretrained, verify
 from hetrlhf.models.cache import StateCache, raw_bytes
 from hetrlhf.models.config import BackboneConfig
 from hetrlhf.models.head import Representation
+from hetrlhf.models.overlap import word_overlap
 from hetrlhf.models.packing import Pack, make_packs
 from hetrlhf.models.passes import Passes, Shortcuts
 from hetrlhf.models.tokens import TextEncoder, Tokens
@@ -46,6 +47,7 @@ def describe(feedback: Feedback, features: Tensor) -> Representation:
         features,
         torch.tensor([len(response.strip()) for response in feedback.responses]).to(features),
         torch.from_numpy(np.array(keys, np.uint64).view(np.int64)).to(features.device),
+        word_overlap(feedback).to(features),
     )
 
 
@@ -165,15 +167,17 @@ class Backbone(nn.Module):
         return torch.stack([part.mean(0) for part in states.split([s.stop - s.start for s in spans])])
 
     def _trunk(self, pack: Pack) -> Tensor:
-        """The frozen layers' output, from the cache if all of it is there: [positions, width]."""
+        """The frozen layers' output: [positions, width]. Stored states win, so every reader gets the same."""
         found = self.cache.get(pack.segments) if self.cache else {}
-        spans = list(zip(pack.segments, pack.spans, strict=True))
-        if all(segment in found for segment in pack.segments):
-            states = torch.zeros(pack.shape[0] * pack.shape[1], self.width, dtype=self.passes.dtype)
-            for segment, span in spans:
+        span_of = dict(zip(pack.segments, pack.spans, strict=True))
+        if missing := [segment for segment in span_of if segment not in found]:
+            states = self.passes.trunk(pack, self.depth, self.shortcuts)
+            if self.cache:
+                self.cache.put({segment: states[span_of[segment]] for segment in missing})
+        else:
+            size = (pack.shape[0] * pack.shape[1], self.width)
+            states = torch.zeros(size, dtype=self.passes.dtype, device=self.model.device)
+        for segment, span in zip(pack.segments, pack.spans, strict=True):
+            if segment in found:
                 states[span] = found[segment].view(-1, self.width)
-            return states.to(self.model.device)
-        states = self.passes.trunk(pack, self.depth, self.shortcuts)
-        if self.cache:
-            self.cache.put({segment: states[span] for segment, span in spans if segment not in found})
         return states

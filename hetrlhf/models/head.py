@@ -1,6 +1,7 @@
 """What every reward head is: a basis for each response, and a weight vector for each member."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import torch
@@ -19,15 +20,21 @@ class Representation:
     features: Tensor  # [items, width] float32, from the backbone
     length: Tensor  # [items] float32, the response's characters
     key: Tensor  # [items] int64, a hash of the prompt and the response
+    overlap: Tensor | None = None  # [items, 4] float32, words shared with the prompt
 
     def __len__(self) -> int:
         return len(self.features)
 
     def __getitem__(self, items: Any) -> Self:
-        return type(self)(self.features[items], self.length[items], self.key[items])
+        return self._mapped(lambda column: column[items])
 
     def to(self, device: torch.device) -> Self:
-        return type(self)(self.features.to(device), self.length.to(device), self.key.to(device))
+        return self._mapped(lambda column: column.to(device))
+
+    def _mapped(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return replace(
+            self, **{name: change(value) for name, value in vars(self).items() if value is not None}
+        )
 
 
 class Head(nn.Module):

@@ -119,7 +119,7 @@ class Passes:
 
     def _masks(self, pack: Pack, positions: Tensor, read: Tensor | None) -> Any:
         """A model takes a ready-made mask as it is, so its sliding window has to be drawn in here."""
-        window = getattr(self.model.config, "sliding_window", None)
+        window = getattr(self.model.config, "sliding_window", None) or 0
         layer_types = set(getattr(self.model.config, "layer_types", None) or ())
         visible = pack.visibility()
         masks = {}

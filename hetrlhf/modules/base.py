@@ -40,6 +40,8 @@ class RewardModule(LightningModule):
     """
 
     kinds: ClassVar[tuple[Kind, ...]] = ("comparisons", "rankings")
+    data: FeedbackDataModule
+    working: RewardModel
 
     def __init__(
         self, backbone: BackboneConfig | None = None, optimizer: OptimizerConfig | None = None
@@ -170,7 +172,7 @@ class RewardModule(LightningModule):
             if self.working.backbone.fully_frozen:
                 self.step_tokens = 0 if self._finished else self._tokens_in(items)
                 _ = self.reward_model
-                return 0 * sum(parameter.sum() for parameter in self.working.head.parameters())
+                return 0 * torch.stack([weight.sum() for weight in self.working.head.parameters()]).sum()
             self._finished.clear()
             self.step_tokens = self._tokens_in(items)
             losses = self.record_losses(self.bank.encode(items, self._stamp), feedback)

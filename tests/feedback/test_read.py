@@ -66,6 +66,21 @@ def test_every_file_type_gives_the_rows_as_written(tmp_path, name):
     assert as_rows(read_feedback(tmp_path / name)) == ROWS
 
 
+@pytest.mark.parametrize("block", [1, 7, len(LINES.splitlines()[0]), len(LINES.splitlines()[0]) + 1])
+def test_line_numbers_hold_across_blocks(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(tables, "_BLOCK_CHARACTERS", block)
+    (tmp_path / "a.jsonl").write_text(LINES + "\n\n" + LINES)
+    assert as_rows(read_feedback(tmp_path / "a.jsonl")) == ROWS * 2
+    assert [n for table in tables.read_table(tmp_path / "a.jsonl") for n in table.numbers] == [
+        1,
+        2,
+        3,
+        6,
+        7,
+        8,
+    ]
+
+
 @pytest.mark.parametrize("wrap", [list, pd.DataFrame, datasets.Dataset.from_list])
 def test_tables_in_memory(wrap):
     assert as_rows(read_feedback(wrap(ROWS))) == ROWS

@@ -53,7 +53,7 @@ def test_planted_groups_and_rewards_are_recovered_from_text(tiny_model, frozen, 
     assert adjusted_rand_score(simulated.cluster, labels) == 1
     plans = sorted(set(simulated.feedback.responses))
     for who in (0, 1):
-        rewards = model.score("Plan a 9-day trip to Oslo.", plans, simulated.feedback.annotators[who])
+        rewards = model.score(simulated.feedback.prompts[0], plans, simulated.feedback.annotators[who])
         assert np.corrcoef(rewards, simulated.true_rewards(plans)[:, who])[0, 1] > 0.9
 
 

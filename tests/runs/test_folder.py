@@ -49,7 +49,8 @@ def edit(path, **changes):
 
 
 def test_a_fresh_process_scores_the_same_without_the_original_backbone(runs):
-    program = f"import hetrlhf, sys; print([hetrlhf.load(r).score_members(*{TEXTS}).tolist() for r in sys.argv[1:]])"
+    program = "import hetrlhf, sys; models = map(hetrlhf.load, sys.argv[1:]);"
+    program += f"print([model.score_members(*{TEXTS}).tolist() for model in models])"
     folders = [result.run_dir for result in runs.values()]
     printed = subprocess.check_output([sys.executable, "-c", program, *folders], text=True)
     for result, scores in zip(runs.values(), json.loads(printed), strict=True):
