@@ -10,10 +10,8 @@ if TYPE_CHECKING:
     from hetrlhf.api.ask import ask
     from hetrlhf.api.compare import compare
     from hetrlhf.api.confidence_set import confidence_set
-    from hetrlhf.api.confidence_set import confidence_set
     from hetrlhf.api.evaluate import evaluate
     from hetrlhf.api.fit import fit
-    from hetrlhf.api.pessimistic_policy import pessimistic_policy
     from hetrlhf.api.pessimistic_policy import pessimistic_policy
     from hetrlhf.api.pool import pool
     from hetrlhf.api.score import score
@@ -25,11 +23,9 @@ __all__ = [
     "ask",
     "compare",
     "confidence_set",
-    "confidence_set",
     "evaluate",
     "fit",
     "load",
-    "pessimistic_policy",
     "pessimistic_policy",
     "pool",
     "score",
