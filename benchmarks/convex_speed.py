@@ -57,7 +57,9 @@ def direct_programme(ellipsoid: Ellipsoid, features: torch.Tensor, beta: float) 
     if beta:
         objective -= beta * (np.log(candidates) - cvxpy.sum(cvxpy.entr(policy)) / prompts)
     constraints = [cvxpy.sum(policy, axis=1) == 1, prompts * shift == rows.T @ cvxpy.vec(policy, order="C")]
-    return solve(cvxpy.Problem(cvxpy.Maximize(objective), constraints))
+    problem = cvxpy.Problem(cvxpy.Maximize(objective), constraints)
+    # Clarabel's defaults are its fastest, but do not finish with a KL term.
+    return solve(problem) if beta else solve(problem, solver=cvxpy.CLARABEL)
 
 
 def policy() -> None:
@@ -65,7 +67,7 @@ def policy() -> None:
     truth, features = torch.randn(64).double() / 4, torch.randn(1000, 16, 64).double()
     differences = torch.randn(1000, 64).double()
     wins = (differences @ truth).sigmoid().bernoulli()
-    for bound, beta in ((None, 0), (float(truth.norm()), 0), (None, 0.1)):
+    for bound, beta in ((None, 0), (0.7 * float(truth.norm()), 0), (None, 0.1)):
         ellipsoid = fit_ellipsoid(differences, wins, bound=bound)
         ours, found = timed(pessimistic_policy, ellipsoid, features, None, beta, repeats=5)
         print(f"{'ball' if bound else 'no ball'}, beta {beta}: {found.value:.7f} in {ours:.3f} s", end="; ")

@@ -5,9 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from hetrlhf.api.opening import Precision, Run, open_run, report_reading
 from hetrlhf.feedback.read import read_feedback, require_kind
-from hetrlhf.feedback.records import Feedback
+from hetrlhf.feedback.records import ANONYMOUS, Feedback
 from hetrlhf.feedback.sources import Source
 from hetrlhf.files import require_output_file, write_json_lines
 
@@ -33,13 +35,14 @@ def score(
     With `alpha`, every row gets the members' aggregated reward, whoever its annotator. With `interval`, a
     confidence level, each reward gains its limits: `reward_interval`, or `chosen_` and `rejected_interval`.
     """
-    alpha = None if alpha is None else checked_alpha(alpha)
-    interval = None if interval is None else checked_level(interval)
     require_output_file(out, data)
     feedback = read_feedback(data, columns, responses_only=True)
     require_kind(feedback, ("comparisons", "demonstrations"), "score")
+    _check_settings(alpha, interval)
     model = open_run(run, precision)
-    report_reading(model, feedback if alpha is None else replace(feedback, annotators=[], annotator=0 * feedback.annotator))
+    if alpha is not None:  # nobody is unseen when no row's annotator is used
+        feedback = replace(feedback, annotator=np.full(len(feedback), ANONYMOUS))
+    report_reading(model, feedback)
     fields = _fields(model, feedback, alpha, interval)
     rows = [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
     if out is not None:
@@ -47,19 +50,51 @@ def score(
     return rows
 
 
-def _fields(model: "RewardModel", feedback: Feedback) -> dict[str, list[Any]]:
+def _check_settings(alpha: float | None, level: float | None) -> None:
+    from hetrlhf.convex.confidence import checked_level
+    from hetrlhf.functional.numerics import checked_alpha
+
+    if alpha is not None:
+        checked_alpha(alpha)
+    if level is not None:
+        checked_level(level)
+
+
+def _fields(
+    model: "RewardModel", feedback: Feedback, alpha: float | None, level: float | None
+) -> dict[str, list[Any]]:
     import torch
+
+    from hetrlhf.functional.likelihoods import log_win_probability
+    from hetrlhf.models.uncertainty import reward_intervals
 
     representation = model.backbone.represent(feedback)
     items, member = torch.from_numpy(feedback.items), model.member_of(feedback)
+    compared = feedback.kind == "comparisons"
+    if compared:
+        items = items.where(torch.from_numpy(feedback.values >= 0.5), items.flip(-1))
+    aggregated = None if alpha is None else model.aggregated(alpha)
     with torch.no_grad():
-        if feedback.kind == "comparisons":
-            items = items.where(torch.from_numpy(feedback.values >= 0.5), items.flip(-1))
-            chosen, rejected = model.head(representation, items, member[:, None]).T.tolist()
-            probability = model.head.win_probability(representation, items, member).tolist()
-            return {"chosen_reward": chosen, "rejected_reward": rejected, "probability": probability}
-        fields = {"reward": model.head(representation, items[:, 0], member).tolist()}
-        if model.member_kind == "axis":
+        if aggregated is None:
+            rewards = model.head(representation, items, member[:, None])
+        else:
+            rewards = aggregated(representation)[items]
+        fields = dict(
+            zip(["chosen_reward", "rejected_reward"] if compared else ["reward"], rewards.T, strict=True)
+        )
+        if compared and aggregated is None:
+            fields["probability"] = model.head.win_probability(representation, items, member)
+        elif compared:
+            fields["probability"] = log_win_probability(rewards[:, 0] - rewards[:, 1], model.head.link).exp()
+        if level is not None:
+            if aggregated is None:
+                limits = [reward_intervals(model, representation, side, member, level) for side in items.T]
+            else:
+                limits = list(aggregated.intervals(representation, level)[items.T])
+            names = ["chosen_interval", "rejected_interval"] if compared else ["reward_interval"]
+            fields |= zip(names, limits, strict=True)
+        columns = {name: values.tolist() for name, values in fields.items()}
+        if model.member_kind == "axis" and not compared:
             by_axis = model.head.all_members(representation)[items[:, 0]].tolist()
-            fields["axes"] = [dict(zip(model.members, row, strict=True)) for row in by_axis]
-        return fields
+            columns["axes"] = [dict(zip(model.members, row, strict=True)) for row in by_axis]
+    return columns

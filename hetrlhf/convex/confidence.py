@@ -17,14 +17,14 @@ def checked_level(level: float) -> float:
     return level
 
 
-def calibrated_radius(dimension: int, level: float, offset: float = 0.0) -> float:
-    """The radius, in the norm of the loss's Hessian, that holds the true head with probability `level`.
-
-    `offset` is how far the set's centre lies from the head of least loss, in that norm.
-    """
+def calibrated_radius(dimension: int, level: float, labels: float = math.inf) -> float:
+    """The radius, in the norm of the loss's Hessian, that holds the true head with probability `level`."""
     from scipy import special
 
-    return math.sqrt(special.chndtrix(checked_level(level), dimension, offset**2))
+    # A fitted head overstates its margins, which flattens the Hessian and would over-cover. The size of this
+    # correction was set by simulation, and its cap keeps very sure annotators covered.
+    correction = 1 - min(0.7 * dimension / max(labels, 1), 0.05)
+    return math.sqrt(correction * special.chdtri(dimension, 1 - checked_level(level)))
 
 
 def fit_ellipsoid(
@@ -46,7 +46,7 @@ def fit_ellipsoid(
     loss = HeadLoss.of_comparisons(differences, wins, ridge)
     centre = loss.fit()
     return Ellipsoid.from_matrix(
-        centre, loss.derivatives(centre)[1], calibrated_radius(len(centre), level), bound
+        centre, loss.derivatives(centre)[1], calibrated_radius(len(centre), level, len(wins)), bound
     )
 
 

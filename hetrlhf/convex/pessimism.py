@@ -17,7 +17,8 @@ from hetrlhf.convex.newton import central_path
 from hetrlhf.errors import InputError
 from hetrlhf.functional.numerics import shares
 
-_RELATIVE_GAP = 1e-6
+_RELATIVE_GAP = 3e-7
+_CACHED_ROWS = 1024
 
 
 class Pessimistic(NamedTuple):
@@ -121,6 +122,11 @@ class _BestReply:
         policy = self.policy(head)
         means = (policy[:, None] @ self.centred)[:, 0]
         # Most prompts are soon decided, and add nothing to the curvature.
-        prompt, candidate = (policy * (1 - policy) > 1e-12).nonzero(as_tuple=True)
-        rows = (self.centred[prompt, candidate] - means[prompt]) * policy[prompt, candidate, None].sqrt()
-        return means.mean(0), rows.T @ rows / (self.temperature * len(policy))
+        doubt = (policy * (1 - policy)).flatten()
+        undecided = (doubt > 1e-4 * doubt.max()).nonzero()[:, 0]
+        candidates, mass = self.centred.flatten(0, 1), policy.flatten()
+        hessian = means.new_zeros(means.shape[1], means.shape[1])
+        for part in undecided.split(_CACHED_ROWS):
+            rows = candidates.index_select(0, part).sub_(means.index_select(0, part // policy.shape[1]))
+            hessian.addmm_(rows.T, rows * mass[part, None])
+        return means.mean(0), hessian / (self.temperature * len(policy))

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+# At Clarabel's own 0.99, large problems with a KL term stall against their exponential cones.
+_STEP_FRACTION = 0.9
+
 
 class SolverError(RuntimeError):
     """An optimisation ended without a certified optimum."""
@@ -12,7 +15,7 @@ def solve(problem: Any, **options: Any) -> float:
     import cvxpy
 
     try:
-        problem.solve(**{"solver": cvxpy.CLARABEL, **options})
+        problem.solve(**(options or {"solver": cvxpy.CLARABEL, "max_step_fraction": _STEP_FRACTION}))
     except cvxpy.SolverError as error:
         raise SolverError(f"the solver failed: {error}") from error
     if problem.status != cvxpy.OPTIMAL:

@@ -49,6 +49,12 @@ def label_discrepancy(differences: Tensor, first: Tensor, second: Tensor, bound:
     return bound * ((first - second) @ differences / len(differences)).norm(dim=-1)
 
 
+def whitening(covariance: Tensor) -> Tensor:
+    """The map to features of unit variance, in the directions that vary: [k, k] -> [k, rank]."""
+    variances, directions = _spectrum(covariance)
+    return (directions * variances.rsqrt())[:, variances > 0]
+
+
 def _spectrum(covariance: Tensor) -> tuple[Tensor, Tensor]:
     variances, directions = torch.linalg.eigh(widen(covariance))
     return variances.where(variances > _RANK_TOLERANCE * variances[..., -1:], 0), directions

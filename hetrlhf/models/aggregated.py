@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class AggregatedReward:
-    """Agg of the members' rewards, each less that member's mean training reward. See `RewardModel.aggregated`."""
+    """Agg of the members' rewards, each less its mean training reward. See `RewardModel.aggregated`."""
 
     model: "RewardModel"
     alpha: float
@@ -38,7 +38,9 @@ class AggregatedReward:
         representation, items = self.model.represent(prompt, responses)
         return self(representation)[items]
 
-    def score_candidates(self, prompt: Any, responses: Sequence[str], reference: Tensor | None = None) -> Tensor:
+    def score_candidates(
+        self, prompt: Any, responses: Sequence[str], reference: Tensor | None = None
+    ) -> Tensor:
         """[responses], with each member anchored on its mean over these responses instead.
 
         This also removes what a member thinks of the prompt itself, so use it to choose among candidates.
@@ -55,7 +57,7 @@ class AggregatedReward:
         def aggregated(items: Tensor) -> Tensor:
             return self._aggregate(member_limits(self.model, representation[items], each_level) + offsets)
 
-        return by_chunks(aggregated, torch.arange(len(representation)), self.model.head.weights().numel())
+        return by_chunks(aggregated, torch.arange(len(representation)), 2 * len(self.weights))
 
     def _aggregate(self, rewards: Tensor) -> Tensor:
         return aggregate_rewards(rewards, self.alpha, self.weights)

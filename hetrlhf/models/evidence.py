@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Self
 import torch
 from torch import Tensor
 
-from hetrlhf.convex.confidence import calibrated_radius
 from hetrlhf.convex.ellipsoid import Ellipsoid
 from hetrlhf.convex.likelihood import HeadLoss, ScoreLoss, score_derivatives, weak_ridge
 from hetrlhf.feedback.records import Feedback, group_indices
@@ -19,6 +18,8 @@ if TYPE_CHECKING:
 
 _CHUNK = 4096
 _STORED_FLOATS = 2**22
+_NEWTON_PASSES = 6
+_SETTLED = 0.5  # standard errors: one more full step from here lands on the minimum
 
 
 class Evidence:
@@ -33,7 +34,9 @@ class Evidence:
         self.basis = torch.nn.functional.pad(model.anchored_basis(representation).detach(), (0, 0, 0, 1))
         members = len(model.members)
         if self.rated:
-            ratings = torch.from_numpy(feedback.values[:, [feedback.axes.index(axis) for axis in model.members]])
+            ratings = torch.from_numpy(
+                feedback.values[:, [feedback.axes.index(axis) for axis in model.members]]
+            )
             ratings = ratings - ratings.nanmean(0)
             record, self.member = (~ratings.isnan()).nonzero(as_tuple=True)
             item = torch.from_numpy(feedback.items)[record, 0]
@@ -43,8 +46,9 @@ class Evidence:
             self.target, self.weight = ratings[record, self.member], precision[self.member]
         else:
             pairs = Pairs.of(feedback)
+            member = model.member_lookup(feedback)[pairs.member] * (members > 1)
+            pairs, self.member = pairs[member != POPULATION], member[member != POPULATION]
             self.items, self.target, self.weight = pairs.items, pairs.win.double(), pairs.weight.double()
-            self.member = model.member_lookup(feedback)[pairs.member] * (members > 1)
             precision = torch.ones(members).double()
         self.chunks = torch.arange(len(self.member)).split(_CHUNK)
         energy = sum(float(self.differences(chunk).square().sum()) for chunk in self.chunks)
@@ -61,6 +65,27 @@ class Evidence:
             return lambda scores: weight * (scores[:, 0] - target).square() / 2
         return lambda scores: weight * comparison_loss(scores[:, 0], target, self.link)
 
+    def margins(self, heads: Tensor) -> Tensor:
+        """Each record's reward difference under its member's head: [members, k] -> [records, 1]."""
+        return torch.cat(
+            [(self.differences(at) * heads[self.member[at]]).sum(-1, True) for at in self.chunks]
+        )
+
+    def best_step_sizes(self, heads: Tensor, steps: Tensor, margins: Tensor) -> Tensor:
+        """How far along its step each member's loss is least, given the heads' `margins`: [members]."""
+        sizes, moves, loss = (
+            torch.tensor([2, 1.5, 1, 0.5, 0.25, 0.1, 0.01]),
+            self.margins(steps),
+            self.loss(slice(None)),
+        )
+        totals = [
+            (self.ridge * (heads + size * steps).square().sum(-1) / 2).index_add(
+                0, self.member, loss(margins + size * moves)
+            )
+            for size in sizes
+        ]
+        return sizes[torch.stack(totals).argmin(0)]
+
     def head_loss(self, member: int) -> HeadLoss:
         records = (self.member == member).nonzero()[:, 0]
         return HeadLoss(self.differences(records)[:, None], self.loss(records), float(self.ridge[member]))
@@ -68,67 +93,84 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Curvature:
-    """Each member's loss to second order around its weights. It holds no text and no label.
+    """Each member's head of least loss, and the loss's Hessian there. It holds no text and no label.
 
     A wide basis keeps only each member's best-determined directions, which can only widen its set.
     """
 
+    centres: Tensor  # [members, k]
     axes: Tensor  # [members, rank, k], orthonormal or zero
     values: Tensor  # [members, rank]
     ridge: Tensor  # [members]
     labels: Tensor  # [members]
-    step: Tensor  # [members, k], the Newton step from the weights, which training stops short of
+    slack: Tensor  # [members], how far a centre that has not settled may be from the head of least loss
 
     @classmethod
     def of(cls, evidence: Evidence, weights: Tensor) -> Self:
-        """`weights` is [members, k]."""
+        """A few Newton steps for all members at once, from `weights` [members, k].
+
+        Training stops early and shrinks, so a set around the weights themselves would miss the truth.
+        """
         members, width = weights.shape
-        labels = evidence.member[evidence.member != POPULATION].bincount(minlength=members)
+        labels = evidence.member.bincount(minlength=members)
         rank = max(min(width, int(labels.max()), _STORED_FLOATS // weights.numel()), 1)
-        axes, values, step = torch.zeros(members, rank, width), torch.zeros(members, rank), -weights.clone()
-        margins = [(evidence.differences(at) * weights[evidence.member[at]]).sum(-1) for at in evidence.chunks]
-        slope, bend = score_derivatives(evidence.loss(slice(None)), torch.cat(margins)[:, None])
-        root = bend[..., 0].clamp(min=0).sqrt()
-        for records in map(torch.from_numpy, group_indices(evidence.member.numpy())):
-            if (member := int(evidence.member[records[0]])) == POPULATION:
-                continue
-            ridge = evidence.ridge[member]
-            gradient, own_values, own_axes = _expand(evidence, records, slope, root)
-            gradient += ridge * weights[member]
-            along = own_axes @ gradient
-            step[member] = ((along * own_values / (own_values + ridge)) @ own_axes - gradient) / ridge
-            kept = min(rank, len(own_values))
-            axes[member, :kept], values[member, :kept] = own_axes[:kept], own_values[:kept]
-        return cls(axes, values, evidence.ridge, labels, step)
+        axes, values, slack = (
+            torch.zeros(members, rank, width),
+            torch.zeros(members, rank),
+            torch.zeros(members),
+        )
+        centres = weights.detach() * (labels > 0)[:, None]
+        unsettled = {
+            int(evidence.member[own[0]]): own
+            for own in map(torch.from_numpy, group_indices(evidence.member.numpy()))
+        }
+        for passes_left in reversed(range(_NEWTON_PASSES)):
+            margins, steps = evidence.margins(centres), torch.zeros_like(centres)
+            slope, bend = score_derivatives(evidence.loss(slice(None)), margins)
+            root = bend[..., 0].clamp(min=0).sqrt()
+            for member, records in unsettled.items():
+                ridge = evidence.ridge[member]
+                gradient, own_values, own_axes = _expand(evidence, records, slope, root)
+                gradient += ridge * centres[member]
+                step = (
+                    (own_axes @ gradient * own_values / (own_values + ridge)) @ own_axes - gradient
+                ) / ridge
+                steps[member], slack[member] = step, (gradient @ step).abs().sqrt()
+                kept = min(rank, len(own_values))
+                axes[member], values[member] = 0, 0
+                axes[member, :kept], values[member, :kept] = own_axes[:kept], own_values[:kept]
+            settled = slack < _SETTLED
+            sizes = evidence.best_step_sizes(centres, steps, margins) if passes_left else 0 * slack
+            centres += steps * sizes.masked_fill(settled, 1)[:, None]
+            slack[settled] = 0
+            if not (unsettled := {member: own for member, own in unsettled.items() if not settled[member]}):
+                break
+        return cls(centres, axes, values, evidence.ridge, labels, slack)
 
     def joined(self, later: Self) -> Self:
         """These members, followed by those of `later` that come after them."""
-        rank, start = max(self.values.shape[1], later.values.shape[1]), len(self.labels)
-        pad = torch.nn.functional.pad
-        parts = [
-            (
-                pad(part.axes[since:], (0, 0, 0, rank - part.values.shape[1])),
-                pad(part.values[since:], (0, rank - part.values.shape[1])),
-                *(each[since:] for each in (part.ridge, part.labels, part.step)),
-            )
-            for part, since in ((self, 0), (later, start))
-        ]
-        return type(self)(*map(torch.cat, zip(*parts, strict=True)))
+        joined = {}
+        for name, own in vars(self).items():
+            parts = [own, getattr(later, name)[len(own) :]]
+            if name in ("axes", "values"):  # the two may have kept different ranks
+                parts = [torch.nn.utils.rnn.pad_sequence([*parts[0], *parts[1]], batch_first=True)]
+            joined[name] = torch.cat(parts)
+        return type(self)(**joined)
 
-    def ellipsoid(self, member: int, centre: Tensor, level: float, bound: float | None = None) -> Ellipsoid:
-        """Centred on the member's weights [k], and widened for their distance from the head of least loss."""
-        unit = self.unit_ellipsoid(member, centre)
-        offset = float(unit.distance(unit.centre + self.step[member]))
-        radius = calibrated_radius(len(centre), level, int(self.labels[member]), offset)
-        return Ellipsoid(unit.centre, unit.axes, unit.curvature, unit.ridge, radius, bound)
-
-    def unit_ellipsoid(self, member: int, centre: Tensor) -> Ellipsoid:
+    def ellipsoid(self, member: int, radius: float, bound: float | None = None) -> Ellipsoid:
         kept = self.values[member] > 0
-        axes, values = self.axes[member, kept].double(), self.values[member, kept].double()
-        return Ellipsoid(centre.detach().double(), axes, values, float(self.ridge[member]), 1.0)
+        centre, axes, values = (
+            part.double()
+            for part in (self.centres[member], self.axes[member, kept], self.values[member, kept])
+        )
+        return Ellipsoid(
+            centre, axes, values, float(self.ridge[member]), radius + float(self.slack[member]), bound
+        )
 
 
-def _expand(evidence: Evidence, records: Tensor, slope: Tensor, root: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _expand(
+    evidence: Evidence, records: Tensor, slope: Tensor, root: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """Some records' gradient [k], and their Hessian's eigenvalues [r] and axes [r, k], largest first."""
     width = evidence.basis.shape[1]
     few = len(records) < width  # then the records x records matrix is the smaller one to decompose

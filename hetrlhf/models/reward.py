@@ -89,7 +89,9 @@ class RewardModel(nn.Module):
         """The basis in which each member's mean training reward is zero: [items, k]."""
         return self.head.basis(representation) - self.mean_basis
 
-    def aggregated(self, alpha: float, weights: Tensor | None = None, anchored: bool = True) -> AggregatedReward:
+    def aggregated(
+        self, alpha: float, weights: Tensor | None = None, anchored: bool = True
+    ) -> AggregatedReward:
         """One reward for all members: their minimum at alpha = -inf, mean at 0 and maximum at inf.
 
         `weights` [members] replaces `member_weights`. Unless `anchored`, each member's arbitrary offset
@@ -110,8 +112,12 @@ class RewardModel(nn.Module):
         uses = torch.from_numpy(training.items[training.items != PADDING]).bincount(
             minlength=len(representation)
         )
-        self.mean_basis.copy_((uses / uses.sum()) @ self.head.basis(representation))
-        self.curvature = None if isinstance(self.head, BayesianHead) else self._curvature(representation, training)
+        # In float64, so that a constant column's mean is exact and anchoring cancels an offset of any size.
+        parts = zip(uses.split(4096), self.head.basis(representation).split(4096), strict=True)
+        self.mean_basis.copy_(sum(count.double() @ basis.double() for count, basis in parts) / uses.sum())
+        self.curvature = (
+            None if isinstance(self.head, BayesianHead) else self._curvature(representation, training)
+        )
 
     @torch.no_grad()
     def summarise_added(self, representation: Representation, records: Feedback) -> None:

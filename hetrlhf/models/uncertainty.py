@@ -30,31 +30,17 @@ def by_chunks(function: Callable[[Tensor], Tensor], rows: Tensor, floats_a_row: 
 
 
 @torch.no_grad()
-def set_features(model: "RewardModel", representation: Representation) -> Tensor:
-    """What the heads in a confidence set multiply: [items, d], starting with the anchored basis.
-
-    A Bayesian head is also unsure of its basis, so the features that the basis is made from follow.
-    """
-    basis = model.anchored_basis(representation)
-    if isinstance(model.head, BayesianHead):
-        return torch.cat([basis, model.head.features(representation)], -1)
-    return basis
-
-
-@torch.no_grad()
-def member_ellipsoid(model: "RewardModel", member: int, level: float, bound: float | None = None) -> Ellipsoid:
-    """The default confidence set of one member, over `set_features`."""
-    head, weights = model.head, model.head.weights()[member].double()
-    if not isinstance(head, BayesianHead):
-        return _curvature(model).ellipsoid(member, weights, level, bound)
-    covariance = head.weight_covariances()[member].double()
-    of_slopes = head.slope_variance.double() @ (weights.square() + covariance.diagonal())
-    variances, axes = torch.linalg.eigh(torch.block_diag(covariance, of_slopes.diag()))
-    # The posterior fixes some weights. They get a tiny variance, and add nothing to the radius.
-    floor = 1e-9 * float(variances[-1]) or 1e-9
-    radius = calibrated_radius(max(int((variances > floor).sum()), 1), level)
-    centre = torch.cat([weights, torch.zeros_like(of_slopes)])
-    return Ellipsoid(centre, axes.T, 1 / variances.clamp(min=floor), 0.0, radius, bound)
+def member_ellipsoid(
+    model: "RewardModel", member: int, level: float, bound: float | None = None
+) -> Ellipsoid:
+    """The default confidence set of one member's weights, taking the basis as known."""
+    head, weights = model.head, model.head.weights()[member]
+    if isinstance(head, BayesianHead):
+        precision = head.weight_covariances()[member].double().inverse()
+        return Ellipsoid.from_matrix(weights, precision, calibrated_radius(len(weights), level), bound)
+    curvature = _curvature(model)
+    radius = calibrated_radius(len(weights), level, int(curvature.labels[member]))
+    return curvature.ellipsoid(member, radius, bound)
 
 
 @torch.no_grad()
@@ -75,7 +61,10 @@ def reward_intervals(
         # The population's reward is the members' mean, and its error is at most their errors' mean.
         shares = model.member_weights().tolist() if whose == POPULATION else None
         parts = enumerate(shares) if shares else [(whose, 1.0)]
-        reach = sum(share * _reach(model, each, weights[each], own, quantile) for each, share in parts)
+        reach = sum(
+            share * _reach(_curvature(model).ellipsoid(each, quantile), weights[each], own)
+            for each, share in parts
+        )
         limits[rows] = ((own + model.mean_basis) @ weights[whose])[:, None] + reach
     return limits
 
@@ -87,11 +76,10 @@ def member_limits(model: "RewardModel", representation: Representation, level: f
     return limits.view(len(representation), -1, 2).mT - model.anchors()
 
 
-def _reach(model: "RewardModel", member: int, weights: Tensor, basis: Tensor, quantile: float) -> Tensor:
+def _reach(ellipsoid: Ellipsoid, weights: Tensor, basis: Tensor) -> Tensor:
     """From each reward to its limits, which cover both it and the best fit's interval: [n, k] -> [n, 2]."""
-    curvature = _curvature(model)
-    error = quantile * curvature.unit_ellipsoid(member, weights).spread(basis).float()
-    shift = basis @ curvature.step[member]
+    error = ellipsoid.radius * ellipsoid.spread(basis).float()
+    shift = basis @ (ellipsoid.centre.float() - weights)
     return torch.stack([(shift - error).clamp(max=0), (shift + error).clamp(min=0)], -1)
 
 

@@ -27,7 +27,7 @@ def test_the_centre_and_matrix_are_those_of_logistic_regression():
     np.testing.assert_allclose(
         found.matrix(), differences.T * variance @ differences + 2 * torch.eye(4), atol=1e-4
     )
-    assert found.radius**2 == pytest.approx(chi2.ppf(0.95, 4))
+    assert found.radius**2 == pytest.approx(chi2.ppf(0.95, 4) * (1 - 0.7 * 4 / 200))
 
 
 def test_the_default_set_does_not_depend_on_the_features_units():

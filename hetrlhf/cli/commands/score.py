@@ -29,6 +29,12 @@ def run(arguments: argparse.Namespace) -> None:
     from hetrlhf.api.score import score
 
     rows = score(
-        arguments.run, arguments.data, arguments.out, alpha=arguments.alpha, interval=arguments.interval, columns=arguments.columns, precision=arguments.precision
+        arguments.run,
+        arguments.data,
+        arguments.out,
+        alpha=arguments.alpha,
+        interval=arguments.interval,
+        columns=arguments.columns,
+        precision=arguments.precision,
     )
     print(f"Scored {len(rows):,} rows into {arguments.out}.")

@@ -1,0 +1,65 @@
+"""`hetrlhf.confidence_set`."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, get_args
+
+from hetrlhf.api.opening import Run, open_run
+from hetrlhf.convex.confidence import ConfidenceSet, checked_level, fit_likelihood_ratio_set, paper_ellipsoid
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.read import read_feedback, require_kind
+from hetrlhf.feedback.records import TRAIN, UNSPLIT
+from hetrlhf.feedback.sources import Source
+from hetrlhf.models.evidence import Evidence
+from hetrlhf.models.uncertainty import member_ellipsoid
+
+SetKind = Literal["calibrated", "likelihood_ratio", "paper"]
+
+
+def confidence_set(
+    run: Run,
+    member: str | None = None,
+    level: float = 0.95,
+    bound: float | None = None,
+    *,
+    kind: SetKind = "calibrated",
+    data: Source | None = None,
+    columns: Mapping[str, str] | None = None,
+    **paper: Any,
+) -> ConfidenceSet:
+    """The heads that one member's training records leave possible.
+
+    Args:
+        member: an annotator, cluster or axis; it may be left out if the run has one member.
+        level: the chance of holding the true head.
+        bound: the paper's B, a limit on the head's norm.
+        kind: the calibrated ellipsoid, the likelihood-ratio set (Eq G.1), or Eq F.1 with the paper's radius.
+        data: the training feedback, for the last two kinds: a run keeps none. Its held-out rows are left out.
+        paper: `max_reward`, and other settings of `hetrlhf.convex.paper_ellipsoid`.
+    """
+    checked_level(level)
+    if kind not in get_args(SetKind):
+        raise InputError(f"the kind of set is calibrated, likelihood_ratio or paper, not {kind!r}")
+    if (data is None) != (kind == "calibrated"):
+        raise InputError("pass the training feedback as `data` for every kind of set but the calibrated one")
+    if "max_reward" not in paper if kind == "paper" else paper:
+        raise InputError("the paper's set needs `max_reward`, and the other kinds take none of its settings")
+    if data is None:
+        model = open_run(run)
+        return member_ellipsoid(model, model.member_index(member), level, bound)
+
+    feedback = read_feedback(data, columns)
+    model = open_run(run)
+    index, rated = model.member_index(member), model.member_kind == "axis"
+    require_kind(feedback, ["ratings"] if rated else ["comparisons", "rankings"], "this run's confidence set")
+    if missing := rated and set(model.members) - set(feedback.axes):
+        raise InputError(f"{feedback.source}: the run's axes {sorted(missing)} are missing")
+    own = rated or len(model.members) == 1 or model.member_of(feedback).numpy() == index
+    feedback = feedback.select(((feedback.split == TRAIN) | (feedback.split == UNSPLIT)) & own).compact()
+    if not len(feedback):
+        raise InputError(f"{feedback.source}: no training row belongs to {model.members[index]!r}")
+    loss = Evidence(model, model.backbone.represent(feedback), feedback).head_loss(index)
+    if kind == "likelihood_ratio":
+        return fit_likelihood_ratio_set(loss, level, bound)
+    centre = model.head.weights()[index].detach()
+    settings = {"members": len(model.members), "level": level, "bound": bound} | paper
+    return paper_ellipsoid(loss.features[:, 0], centre, **settings)
