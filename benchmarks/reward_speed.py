@@ -65,7 +65,7 @@ def time_trl(path: Path, epochs: int, overrides: dict[str, Any]) -> dict[str, An
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(BACKBONE)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
-        BACKBONE, num_labels=1, dtype=torch.float32, attn_implementation=overrides.pop("attention", "eager")
+        BACKBONE, num_labels=1, dtype=torch.float32, attn_implementation=overrides.pop("attention", "sdpa")
     )
     layers = model.model.layers
     for module in (model.model.embed_tokens, *layers[: int(FROZEN * len(layers))]):
@@ -87,7 +87,9 @@ def time_trl(path: Path, epochs: int, overrides: dict[str, Any]) -> dict[str, An
 
     settings = {
         "output_dir": str(path.parent / "trl"),
-        "per_device_train_batch_size": PAIRS_A_STEP,
+        # On a CPU, a pair at a time is faster and smaller than the whole step at once.
+        "per_device_train_batch_size": PAIRS_A_STEP if torch.cuda.is_available() else 1,
+        "gradient_accumulation_steps": 1 if torch.cuda.is_available() else PAIRS_A_STEP,
         "num_train_epochs": epochs,
         "max_length": MAX_LENGTH,
         "bf16": bf16_is_native(),

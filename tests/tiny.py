@@ -15,8 +15,8 @@ ARCHITECTURES = {
     "gemma2": _LLAMA | {"sliding_window": 12},
     "gemma3_text": _LLAMA
     | {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention"] * 2},
-    "gpt2": {},
-    "gptj": {"rotary_dim": 4},
+    "gpt2": {"n_positions": 64},
+    "gptj": {"rotary_dim": 4, "n_positions": 64},
     "gpt_neox": {"intermediate_size": 48},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "num_layers": 4},
     "bloom": {},

@@ -77,13 +77,16 @@ class Backbone(nn.Module):
             thinned=config.pooling == "last",
         )
         self.shortcuts = verify.safe_shortcuts(self.passes, wanted, self.depth, causal)
-        # Some models slice a causal mask of their own, as long as their longest input, to the row.
-        self._budget = config.pass_tokens if self.shortcuts.tiled else min(config.pass_tokens, longest)
         self.train()
 
     @property
     def fully_frozen(self) -> bool:
         return self.config.frozen == 1
+
+    @property
+    def pass_tokens(self) -> int:
+        """A CPU is fastest while a pass fits its caches; a GPU needs a large one to be busy."""
+        return self.config.pass_tokens or (1024 if self.model.device.type == "cpu" else 4096)
 
     def train(self, mode: bool = True) -> Self:
         """Frozen layers stay in evaluation mode."""
@@ -130,7 +133,7 @@ class Backbone(nn.Module):
         vectors = self.cache if self.fully_frozen else None
         found: dict[Any, Tensor] = vectors.get({item[:2] for item in items}) if vectors else {}
         missing = [item for item in items if item[:2] not in found]
-        packs = make_packs(missing, self._budget, self.shortcuts.packed)
+        packs = make_packs(missing, self.pass_tokens, self.shortcuts.packed)
         shown = tqdm(packs, desc="Encoding", unit="pass", delay=1, leave=False, disable=not progress or None)
         for pack, features in zip(shown, self._features(packs), strict=True):
             computed = {item[:2]: row for item, row in zip(pack.items, features, strict=True)}
@@ -153,7 +156,7 @@ class Backbone(nn.Module):
         for pack in packs:
             trunk = self._trunk(pack) if self.shortcuts.resumed else None
             held += pack.shape[0] * pack.shape[1]
-            if torch.is_grad_enabled() and held > self.config.step_tokens:
+            if torch.is_grad_enabled() and held > self.config.held_tokens:
                 yield checkpoint(self._pooled, pack, trunk, use_reentrant=False)
             else:
                 yield self._pooled(pack, trunk)

@@ -18,8 +18,8 @@ class BackboneConfig:
         pooling: the response's last token or its mean; by default last if causal, mean for an encoder.
         read_prompt: by default true, except on a fully frozen encoder, which embeds the response alone.
         pack: encode each prompt once for all of its responses.
-        pass_tokens: the most tokens in one forward pass.
-        step_tokens: a step holds activations for this many tokens, and recomputes those beyond.
+        pass_tokens: the tokens in one forward pass; by default 1,024 on a CPU and 4,096 on a GPU.
+        held_tokens: a prompt group keeps activations for this many tokens, and recomputes those beyond.
         cache_gb: the disk budget for frozen layers' output; 0 turns the cache off.
     """
 
@@ -30,14 +30,14 @@ class BackboneConfig:
     pooling: Literal["last", "mean"] | None = None
     read_prompt: bool | None = None
     pack: bool = True
-    pass_tokens: int = 2048
-    step_tokens: int = 8192
+    pass_tokens: int | None = None
+    held_tokens: int = 8192
     cache_gb: float = 20.0
 
     def __post_init__(self) -> None:
         if not 0 <= self.frozen <= 1:
             raise InputError(f"backbone.frozen is a share of the layers, from 0 to 1, not {self.frozen}")
-        least = {"lora_rank": 0, "max_length": 4, "pass_tokens": 1, "step_tokens": 0, "cache_gb": 0}
+        least = {"lora_rank": 0, "max_length": 4, "pass_tokens": 0, "held_tokens": 0, "cache_gb": 0}
         for setting, limit in least.items():
-            if getattr(self, setting) < limit:
+            if (getattr(self, setting) or 0) < limit:
                 raise InputError(f"backbone.{setting} must be at least {limit}, not {getattr(self, setting)}")

@@ -98,7 +98,10 @@ class Pack:
 
 
 def make_packs(items: Iterable[Tokens], budget: int, packed: bool) -> list[Pack]:
-    """Spread the distinct items over passes of at most `budget` tokens; a longer item gets its own."""
+    """Spread the distinct items over passes of at most `budget` tokens.
+
+    A pass is longer only for one long item, or for a long prompt, which gets as much again for responses.
+    """
     distinct = list(dict.fromkeys(items))
     return [Pack(members, packed) for members in (_by_group if packed else _by_length)(distinct, budget)]
 
@@ -119,11 +122,12 @@ def _by_group(items: list[Tokens], budget: int) -> list[list[Tokens]]:
     for prompt, group in groups.items():
         whole = encoded_length(group, packed=True)
         # A group starts a new pass rather than be cut, which would encode its prompt twice.
-        used = used + count(prompt) if used + whole <= budget else budget
+        fresh = used + whole > budget
+        used += count(prompt)
         for item in group:
-            if used + count(item.response) > budget:
+            if fresh or used + count(item.response) > max(budget, 2 * count(prompt)):
                 packs.append([])
-                used = count(prompt)
+                fresh, used = False, count(prompt)
             packs[-1].append(item)
             used += count(item.response)
     return packs

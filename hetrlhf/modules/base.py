@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from lightning import LightningModule
 from torch import Tensor
 
 from hetrlhf.data.datamodule import FeedbackDataModule
@@ -26,6 +25,7 @@ from hetrlhf.models.reward import RewardModel
 from hetrlhf.modules import checkpoints
 from hetrlhf.modules.bank import FeatureBank
 from hetrlhf.modules.optimizer import OptimizerConfig, adamw
+from hetrlhf.modules.parts import StepInParts, parts_of_step
 from hetrlhf.modules.reporting import log_metrics
 from hetrlhf.modules.screening import identical_as_encoded, truncated_records
 from hetrlhf.runs.folder import save
@@ -33,7 +33,7 @@ from hetrlhf.runs.folder import save
 logger = logging.getLogger(__name__)
 
 
-class RewardModule(LightningModule):
+class RewardModule(StepInParts):
     """Trains in two stages: gradient steps on the backbone and a head, then `finish` on fixed features.
 
     On a fully frozen backbone there is only the second stage, and an epoch is a single step.
@@ -166,22 +166,29 @@ class RewardModule(LightningModule):
 
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:
         self._trained[batch.records] |= batch.weight > 0
-        items, feedback = _with_own_items(batch.feedback)
+        head, backbone = self.working.head, self.working.backbone
+        self.step_tokens = self._tokens_in(_items_of(batch.feedback))
+        if backbone.fully_frozen:
+            self.step_tokens *= not self._finished
+            _ = self.reward_model
+            return 0 * torch.stack([weight.sum() for weight in head.parameters()]).sum()
+        self._finished.clear()
+        *early, last = parts_of_step(batch.feedback, self.bank.tokens, backbone)
+        total = sum(self.backward_early(self._summed_loss(part) * batch.weight) for part in early)
+        loss = self._summed_loss(last) * batch.weight
+        if not (total := total + loss.detach()).isfinite():
+            raise InputError(f"the loss is not finite at step {self.global_step}; lower the learning rate")
+        if batch.weight:
+            mean = total / batch.weight / len(batch.records)
+            self.log("train/loss", mean, prog_bar=True, batch_size=len(batch.records))
+        # Each record carries an equal part of the prior.
+        return loss + head.penalty() * len(batch.records) / self.counts["train_records"] * batch.weight
+
+    def _summed_loss(self, records: Feedback) -> Tensor:
+        items, records = _with_own_items(records)
         # The Trainer's autocast is for the backbone, which applies its own; heads work in float32.
         with torch.autocast(self.device.type, enabled=False):
-            if self.working.backbone.fully_frozen:
-                self.step_tokens = 0 if self._finished else self._tokens_in(items)
-                _ = self.reward_model
-                return 0 * torch.stack([weight.sum() for weight in self.working.head.parameters()]).sum()
-            self._finished.clear()
-            self.step_tokens = self._tokens_in(items)
-            losses = self.record_losses(self.bank.encode(items, self._stamp), feedback)
-        if not losses.isfinite().all():
-            raise InputError(f"the loss is not finite at step {self.global_step}; lower the learning rate")
-        self.log("train/loss", losses.mean(), prog_bar=True, batch_size=len(losses))
-        # Each record carries an equal part of the prior.
-        penalty = self.working.head.penalty() / self.counts["train_records"]
-        return (losses + penalty).sum() * batch.weight
+            return self.record_losses(self.bank.encode(items, self._stamp), records).sum()
 
     def on_train_batch_start(self, batch: Batch, batch_index: int) -> None:
         self._step_started = time.perf_counter()

@@ -67,7 +67,7 @@ def test_an_architecture_that_packs_wrongly_is_reported(tiny_model, caplog, monk
 
 
 @pytest.mark.parametrize(
-    "settings", [{"pack": False}, {"pass_tokens": 70}, {"pass_tokens": 70, "step_tokens": 0}]
+    "settings", [{"pack": False}, {"pass_tokens": 70}, {"pass_tokens": 70, "held_tokens": 0}]
 )
 def test_padding_splitting_and_recomputing_change_nothing(tiny_model, settings):
     plain, other = (Backbone(BackboneConfig(tiny_model(), 0.5, **given)) for given in ({}, settings))

@@ -15,7 +15,9 @@ def test_every_distinct_item_is_in_one_pass_within_the_budget(items, budget, pac
     packs = make_packs(items, budget, packed)
     assert sorted(item for pack in packs for item in pack.items) == sorted(set(items))
     for pack in packs:
-        assert len(pack.items) == 1 or pack.padding_mask().sum() <= budget
+        assert len(pack.items) == 1 or pack.padding_mask().sum() <= max(
+            budget, 2 * count(pack.items[0].prompt)
+        )
 
 
 @given(ITEMS, st.integers(1, 80))

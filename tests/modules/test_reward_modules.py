@@ -97,18 +97,18 @@ def test_axes_learn_from_partly_missing_ratings(tiny_model, frozen):
 
 def test_neither_grouping_nor_uneven_accumulation_changes_the_gradient(tiny_model):
     rows, gradients = simulated_rows(prompts=5), []
-    for pack, batch_size, accumulated in [(True, 40, 1), (False, 40, 1), (True, 10, 4)]:
-        data = FeedbackDataModule(rows, batch_size=batch_size, grouped=pack)
+    for pack, pass_tokens, accumulated in [(True, 9999, 1), (False, 9999, 1), (True, 100, 1), (True, 100, 4)]:
+        data = FeedbackDataModule(rows, batch_size=40 // accumulated, grouped=pack)
+        module, seen = plain_shared(tiny_model(), pack=pack, pass_tokens=pass_tokens), Gradients()
+        module.optimizer_config = OptimizerConfig(0, 0)
+        # The second step has the first one's gradient, unless something was left over.
         train(
-            plain_shared(tiny_model(), pack=pack),
-            data,
-            callbacks=[seen := Gradients()],
-            accumulate_grad_batches=accumulated,
+            module, data, callbacks=[seen], accumulate_grad_batches=accumulated, max_epochs=1 + len(gradients)
         )
         gradients.append(seen.seen)
     assert len({len(batch.records) for batch in data.train_dataloader()}) > 1
-    torch.testing.assert_close(gradients[1], gradients[0], atol=1e-6, rtol=1e-3)
-    torch.testing.assert_close(gradients[2], gradients[0], atol=1e-6, rtol=1e-3)
+    for other in gradients[1:]:
+        torch.testing.assert_close(other, gradients[0], atol=1e-6, rtol=1e-3)
 
 
 @pytest.mark.parametrize("split", ["train", None])

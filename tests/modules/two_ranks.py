@@ -13,15 +13,17 @@ from tests.tiny import simulated_rows, train
 
 def run(backbone, ranks):
     torch.manual_seed(0)
-    rows = simulated_rows(prompts=7)[:37] + simulated_rows("validation", seed=1)[::6]
+    rows = simulated_rows(prompts=30)[:37] + simulated_rows("validation", seed=1)[::6]
     module = ClusteredReward(
-        backbone=BackboneConfig(backbone, 0.5), optimizer=OptimizerConfig(1e-3), estimator="plain"
+        backbone=BackboneConfig(backbone, 0.5, pass_tokens=64),
+        optimizer=OptimizerConfig(1e-3),
+        estimator="plain",
     )
     strategy = "ddp" if ranks > 1 else "auto"
-    # Steps of three records leave a rank with nothing now and then.
+    # Steps of few records leave a rank with nothing now and then.
     train(
         module,
-        FeedbackDataModule(rows, batch_size=3),
+        FeedbackDataModule(rows, batch_size=5),
         devices=ranks,
         strategy=strategy,
         gradient_clip_val=0.01,

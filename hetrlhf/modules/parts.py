@@ -1,0 +1,55 @@
+"""Taking a step in parts, so that memory depends on the size of a pass and not on the batch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import LightningModule
+from torch import Tensor
+
+from hetrlhf.feedback.records import PADDING, Feedback, group_indices
+from hetrlhf.models.backbone import Backbone
+from hetrlhf.models.packing import encoded_length
+from hetrlhf.models.tokens import Tokens
+
+
+def parts_of_step(feedback: Feedback, tokens: list[Tokens], backbone: Backbone) -> list[Feedback]:
+    """Whole prompt groups, as many in each part as fit one pass (first fit, largest first)."""
+    groups = []
+    for records in group_indices(feedback.prompt):
+        items = feedback.items[records]
+        own = (tokens[item] for item in items[items != PADDING])
+        groups.append((encoded_length(own, backbone.shortcuts.packed), records))
+    sizes: list[int] = []
+    parts: list[list[np.ndarray]] = []
+    for size, records in sorted(groups, key=lambda group: -group[0]):
+        at = next((at for at, used in enumerate(sizes) if used + size <= backbone.pass_tokens), len(sizes))
+        if at == len(sizes):
+            sizes.append(0)
+            parts.append([])
+        sizes[at] += size
+        parts[at].append(records)
+    return [feedback.select(np.concatenate(part)) for part in parts]
+
+
+class StepInParts(LightningModule):
+    """Lets `training_step` backpropagate all but its last part, and keeps Lightning's optimisation.
+
+    Clipping, accumulation and loss scaling work as usual. DDP reduces once, in the last part's backward.
+    """
+
+    def backward_early(self, loss: Tensor) -> Tensor:
+        """Add `loss` [] to this step's gradient now, freeing its activations; return it detached."""
+        share = loss / self.trainer.accumulate_grad_batches
+        with torch.autocast(self.device.type, enabled=False):
+            self.trainer.precision_plugin.pre_backward(share, self).backward()
+        return loss.detach()
+
+    def optimizer_zero_grad(self, *_: Any) -> None:
+        """Lightning calls this after `training_step`, when it would wipe the early parts."""
+
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
+    ) -> None:
+        optimizer.step(closure=optimizer_closure)
+        optimizer.zero_grad()
