@@ -77,6 +77,8 @@ class FeedbackDataModule(LightningDataModule):
         self.feedback = feedback.compact()
         for note in feedback.notes:
             logger.info(note)
+        if feedback.kind == "ratings":
+            self.leave_out(np.isnan(feedback.values).all(axis=1), "they rate no axis")
 
     def leave_out(self, records: np.ndarray, reason: str) -> None:
         """Drop the records in a mask [records], and say so. Texts and annotators keep their numbers."""

@@ -14,6 +14,7 @@ MAX_TEXT_CHARACTERS = 1_000_000
 _MISSING = {"", "na", "n/a", "nan", "null", "none", "-"}
 # 1,234 may be a thousand or a little over one, so it is refused.
 _DECIMAL_COMMA = re.compile(r"[+-]?(0,\d+|\d+,(\d{1,2}|\d{4,}))")
+_THOUSANDS_POINT = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
 
 Value = TypeVar("Value")
 
@@ -96,6 +97,11 @@ def numbers(table: Table, column: str, *, required: bool) -> np.ndarray:
     cells = table.columns[column]
     if not set(map(type, cells)) <= {int, float} or np.isinf(values := np.array(cells, float)).any():
         values = np.array(convert(table, column, number))
+        row = _first_match(_THOUSANDS_POINT, cells)
+        if row is not None and any(
+            _first_match(_DECIMAL_COMMA, c) is not None for c in table.columns.values()
+        ):
+            raise table.error(row, f"'{column}' {cells[row]!r} is ambiguous in a file with decimal commas")
     if required and np.isnan(values).any():
         raise table.error(int(np.isnan(values).argmax()), f"'{column}' is missing")
     return values
@@ -106,7 +112,8 @@ def looks_numeric(cells: Sequence[Any]) -> bool:
     filled = [str(cell).strip() for cell in cells if cell is not None]
     filled = [cell for cell in filled if cell.lower() not in _MISSING]
     numeric = sum(
-        re.fullmatch(r"[-+\N{MINUS SIGN}]?[\d.,]+([eE][-+]?\d+)?\s?%?", c) is not None for c in filled
+        re.fullmatch(r"[-+\N{MINUS SIGN}]?[\d.,][\d.,'\s]*([eE][-+]?\d+)?\s?%?", c) is not None
+        for c in filled
     )
     return 2 * numeric > len(filled)
 
@@ -119,6 +126,11 @@ def one_of(meanings: Mapping[str, Value], expected: str) -> Callable[[Any], Valu
             raise ValueError(f"must be {expected}, not {cell!r:.60}") from None
 
     return parse
+
+
+def _first_match(pattern: re.Pattern, cells: Sequence[Any]) -> int | None:
+    short = ((row, cell) for row, cell in enumerate(cells) if isinstance(cell, str) and len(cell) < 30)
+    return next((row for row, cell in short if pattern.fullmatch(cell.strip())), None)
 
 
 def _is_message(message: Any) -> bool:

@@ -62,6 +62,10 @@ def read_feedback(
     feedback = rows.feedback(source_name(source))
     if empty := sum(not response.strip() for response in feedback.responses):
         feedback = feedback.noting(f"{empty:,} distinct responses are empty; they are read as empty text.")
+    if feedback.annotators and (anonymous := (feedback.annotator == ANONYMOUS).sum()):
+        feedback = feedback.noting(f"{anonymous:,} rows name no annotator; they stand for the population.")
+    if feedback.axes:
+        feedback = feedback.noting(f"Rated axes: {', '.join(feedback.axes)}.")
     return rows.grouped(feedback) if feedback.kind in _VALUE_COLUMN else feedback
 
 
@@ -106,6 +110,10 @@ class _Rows:
         names = _optional(table, "annotator", cells.identifier, None)
         if kind in _VALUE_COLUMN and None in names:
             raise table.error(names.index(None), "'annotator' is missing")
+        if "annotator" in table.columns and responses and None in names:
+            for row, (name, *texts) in enumerate(zip(names, *responses, strict=True)):
+                if name is None and not any(texts):
+                    raise table.error(row, "no annotator and no response: remove totals and rows of units")
         self.arrays["prompt"].append(np.array(prompt))
         self.arrays["items"].append(np.array(items, np.int64).reshape(len(items), len(table)).T)
         self.arrays["annotator"].append(np.array(list(map(self.annotators.__getitem__, names))))

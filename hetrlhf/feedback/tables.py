@@ -144,11 +144,12 @@ def _read_csv(file: IO[str], name: str) -> Iterator[Table]:
         return
     try:
         # The header alone is sniffed: prose in the cells is full of commas and quotes.
-        delimiter = csv.Sniffer().sniff(first[:4096].replace('"', ""), delimiters=",;\t|").delimiter
+        dialect = csv.Sniffer().sniff(first[:4096].replace('"', ""), delimiters=",;\t|")
     except csv.Error:
-        delimiter = "\t" if table_suffix(name) == ".tsv" else ","
+        dialect = csv.excel_tab if table_suffix(name) == ".tsv" else csv.excel
+    delimiter = dialect.delimiter
     file.seek(0)
-    rows = _csv_rows(file, name, delimiter)
+    rows = _csv_rows(file, name, delimiter, dialect.skipinitialspace)
     header_line, written = next(rows, (0, []))
     header = [column_name(cell) for cell in written]
     for column in header:
@@ -165,8 +166,8 @@ def _read_csv(file: IO[str], name: str) -> Iterator[Table]:
         yield Table(name, dict(columns), [number for number, _ in chunk])
 
 
-def _csv_rows(file: IO[str], name: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(_lines(file, name), delimiter=delimiter, strict=True)
+def _csv_rows(file: IO[str], name: str, delimiter: str, padded: bool) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(_lines(file, name), delimiter=delimiter, skipinitialspace=padded, strict=True)
     start = 1
     try:
         for cells in reader:

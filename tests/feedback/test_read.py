@@ -52,6 +52,10 @@ FILES = {
     "a.jsonl.gz": gzip.compress(LINES.encode()),
     "a.csv": as_csv(ROWS).encode(),
     "A.CSV.gz": gzip.compress(as_csv(ROWS).encode()),
+    "spaced.csv": "\n".join(
+        ", ".join('"' + cell.replace('"', '""') + '"' for cell in row)
+        for row in [ROWS[0], *map(dict.values, ROWS)]
+    ).encode(),
     "a.tsv": as_csv(ROWS, "\t").encode(),
     "excel.csv": (as_csv(ROWS, ";", [" Prompt", "CHOSEN", "Rejected ", "Annotator"]) + ";;;\r\n").encode(
         "utf-8-sig"
@@ -189,6 +193,11 @@ BAD = {
     "title.csv": ("My votes\nprompt,chosen,rejected\np,x,y\n", "put the header first"),
     "latin.csv": ("prompt\ncaf\xe9\n", "not UTF-8"),
     "thousand.csv": (RANKED + 'p,y,a,"1,234"\n', "line 3: 'rank' must be a finite number"),
+    "mixed.csv": ("prompt;response;a;b\np;x;1,5;2\np;y;3;1.200\n", "line 3: 'b' '1.200' is ambiguous"),
+    "total.csv": (
+        "prompt,response,annotator,a\np,x,w,1\nTotal,,,1\n",
+        "line 3: no annotator and no response",
+    ),
     "repeat.csv": (RANKED + "p,y,a,2\np,x,a,3\n", "line 4: this annotator already has a row"),
     "fake.parquet": ("text", "not a readable Parquet file"),
     "fake.jsonl.gz": ("text", "cannot be read"),
