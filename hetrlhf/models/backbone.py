@@ -64,7 +64,7 @@ class Backbone(nn.Module):
         self.config = config = replace(
             config,
             max_length=min(config.max_length, longest),
-            pooling=config.pooling or ("last" if causal else "mean"),
+            pooling=config.pooling or ("last" if causal and config.frozen < 1 else "mean"),
             read_prompt=reads_prompt,
         )
         self.text = TextEncoder(tokenizer, config.max_length, causal=causal, read_prompt=reads_prompt)

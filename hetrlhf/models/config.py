@@ -15,7 +15,7 @@ class BackboneConfig:
         frozen: the share of layers frozen, from the bottom; 1 is the paper's linear representation.
         lora_rank: train LoRA adapters of this rank in the unfrozen layers; 0 trains the layers themselves.
         max_length: the most tokens of a prompt and one response; the model's own limit also holds.
-        pooling: the response's last token or its mean; by default last if causal, mean for an encoder.
+        pooling: the response's last token or its mean; by default last if a causal model trains, else mean.
         read_prompt: by default true, except on a fully frozen encoder, which embeds the response alone.
         pack: encode each prompt once for all of its responses.
         pass_tokens: the tokens in one forward pass; by default 1,024 on a CPU and 4,096 on a GPU.

@@ -39,8 +39,11 @@ def count(tokens: bytes) -> int:
 class TextEncoder:
     """Tokenises a prompt and a response apart, so that no token straddles the two.
 
-    A causal model reads `[BOS] prompt | response EOS`; an encoder reads `[CLS] prompt [SEP] | response [SEP]`
+    A causal model reads `[BOS] prompt | response`; an encoder reads `[CLS] prompt [SEP] | response [SEP]`
     or, without the prompt, `[CLS] response [SEP]`. Special-token strings in the text stay text.
+
+    No EOS follows the response: a base model's state there is about the next document. On SmolLM2, two
+    summaries of a post differ 25 times less at EOS than at their last token. An empty response is EOS alone.
     """
 
     def __init__(self, tokenizer: Any, max_length: int, *, causal: bool, read_prompt: bool) -> None:
@@ -50,10 +53,9 @@ class TextEncoder:
         ordinary = np.flatnonzero(np.array(sample["special_tokens_mask"]) == 0)
         self._start = to_bytes(sample["input_ids"][: ordinary[0]])
         self._end = to_bytes(sample["input_ids"][ordinary[-1] + 1 :])
-        if causal and tokenizer.eos_token_id is not None:
-            self._end = to_bytes([tokenizer.eos_token_id])
-        if not self._end:
-            raise InputError("the backbone's tokenizer has no end-of-text token to read a score at")
+        self._empty = to_bytes([tokenizer.eos_token_id or 0])
+        if causal:
+            self._end = b""
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
 
@@ -64,7 +66,9 @@ class TextEncoder:
         room = (self.max_length - count(start + self._end)) * TOKEN_BYTES
         responses = self._tokenize(feedback.responses, special_as_text=True)
         return [
-            self._fit(prompts[prompt], start + response[:room] + self._end, len(response) > room)
+            self._fit(
+                prompts[prompt], (start + response[:room] + self._end) or self._empty, len(response) > room
+            )
             for prompt, response in zip(feedback.item_prompt, responses, strict=True)
         ]
 
@@ -76,8 +80,7 @@ class TextEncoder:
         # A template writes its own BOS and its own special tokens.
         chats = self._tokenize([self._chat(p) for p, chat in pairs if chat], special_as_text=False)
         texts = self._tokenize([_as_text(p) for p, chat in pairs if not chat], special_as_text=True)
-        end = b"" if self.causal else self._end
-        return [next(chats) if chat else self._start + next(texts) + end for chat in templated]
+        return [next(chats) if chat else self._start + next(texts) + self._end for chat in templated]
 
     def _fit(self, prompt: bytes, response: bytes, response_cut: bool) -> Tokens:
         room = self.max_length - count(response)

@@ -28,11 +28,7 @@ def test_scores_are_the_head_on_stock_transformers_states_in_input_order(run, tm
     heads = hetrlhf.load(run).head.own
     for row, scores in zip(rows, scored, strict=True):
         for side in ("chosen", "rejected"):
-            ids = [
-                *tokenizer(row["prompt"]).input_ids,
-                *tokenizer(row[side]).input_ids[1:],
-                tokenizer.eos_token_id,
-            ]
+            ids = [*tokenizer(row["prompt"]).input_ids, *tokenizer(row[side]).input_ids[1:]]
             state = stock(torch.tensor([ids])).last_hidden_state[0, -1]
             expected = (state @ heads[int(row["annotator"][-3:])]).item() / math.sqrt(32)
             assert scores[f"{side}_reward"] == pytest.approx(expected, abs=1e-5)

@@ -93,7 +93,7 @@ def test_bfloat16_is_close_to_float32(tiny_model):
 
 
 def test_the_score_is_read_after_the_last_turn_when_pad_is_eos(tiny_model):
-    backbone = Backbone(BackboneConfig(tiny_model(), 1, pack=False))
+    backbone = Backbone(BackboneConfig(tiny_model(), 1, pooling="last", pack=False))
     turns = [
         {"role": "user", "content": "Hi"},
         {"role": "assistant", "content": "Hello"},

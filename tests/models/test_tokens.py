@@ -26,7 +26,7 @@ def plain(text):
 def test_swapping_a_label_changes_no_token():
     first = encode([{"prompt": "p", "chosen": "x y", "rejected": "z"}])
     assert encode([{"prompt": "p", "chosen": "z", "rejected": "x y"}]) == first[::-1]
-    assert first[1] == ([BOS, *plain("p")], [*plain("z"), EOS])
+    assert first[1] == ([BOS, *plain("p")], plain("z"))
 
 
 def test_no_token_straddles_a_prompt_that_ends_in_a_space():
@@ -42,7 +42,7 @@ def test_one_bos_and_special_strings_stay_text(chat, ends):
         [{"prompt": [{"role": "user", "content": text}] if chat else text, "response": text}]
     )
     assert (prompt[0], prompt.count(BOS), prompt.count(EOS)) == (BOS, 1, ends)
-    assert (response[-1], response.count(EOS), response.count(BOS)) == (EOS, 1, 0)
+    assert not {BOS, EOS} & set(response)
 
 
 @given(st.integers(0, 90), st.integers(0, 90), st.integers(4, 80))
@@ -51,7 +51,7 @@ def test_truncation_shortens_the_prompt_before_the_response(prompt_length, respo
         [{"prompt": "#" * prompt_length + "?", "response": "%" * response_length}], max_length
     )
     assert len(prompt) + len(response) <= max_length
-    assert response == [*plain("%" * min(response_length, max_length - 1)), EOS]
+    assert response == (plain("%" * min(response_length, max_length)) or [EOS])
     if prompt_length + response_length + 3 <= max_length:
         assert len(prompt) == prompt_length + 2
     if max_length - len(response) >= 2 * max(max_length // 8, 1):
