@@ -1,11 +1,13 @@
 """The gradient and curvature of the log posterior, by hand, since they are taken thousands of times.
 
     reward_i(y) = care_i z_0(y) + u_i . z_1..k(y)        z(y) = W x(y) + e_y
-    care_i = softplus(c + s u_i0)
+    care_i = 1 + s u_i0
 
-Every unknown is a standard normal times a scale, and each scale is a standard normal times its typical size.
-There is a scale for each column of z and each group of features, so the data decide the rank, and which
-features each direction of disagreement reads.
+Every unknown is a standard normal times a scale. There is a scale for each column of z and each group of
+features, so the data decide the rank, and which features each direction of disagreement reads. A scale is its
+typical size times the sinh of a standard normal: it may vanish, and with evidence it may be ten times larger.
+
+At rank 0 care is kept positive, so that members differ in noise and in nothing else.
 """
 
 import math
@@ -13,14 +15,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, softplus
+from torch.nn.functional import embedding_bag, one_hot, softplus
 
 from hetrlhf.models.bayesian.pairs import Pairs
 
-_POPULATION_SCALE = 1.5
-_DEVIATION_SCALE = 1.0  # of the first direction; the n-th has 1 / n of it
-_DECAY = 1.0
-_CARE_SCALE = 0.6
+_POPULATION_SCALE = 0.6
+_DEVIATION_SCALE = 0.4  # of the first direction; the n-th has 1 / n of it
+_CARE_SCALE = 0.3
+_CHUNK = 16384  # judgments whose rows fit the processor's cache
 _UNIT_CARE = math.log(math.e - 1)  # softplus of it is 1
 
 
@@ -65,13 +67,14 @@ class Density:
     def __init__(
         self, features: Tensor, groups: list[int], texts: int, pairs: Pairs, rank: int, uneven: bool
     ) -> None:
-        self.features, self.texts, self.pairs = features, texts, pairs
+        self.features, self.texts, self.pairs, self.rank = features, texts, pairs, rank
         items, members, columns = len(features), int(pairs.member.max()) + 1, rank + 1
         self.group = torch.arange(len(groups)).repeat_interleave(torch.tensor(groups))
+        self.membership = one_hot(self.group, len(groups) + 1).T.float()
         self.shapes = [(sum(groups), columns), (texts, columns), (members, columns)]
         self.shapes += [(len(groups) + 1, columns), (1,)]
         self.sizes = [math.prod(shape) for shape in self.shapes]
-        deviations = _DEVIATION_SCALE / torch.arange(1.0, columns) ** _DECAY
+        deviations = _DEVIATION_SCALE / torch.arange(1.0, columns)
         self.typical = torch.cat([torch.tensor([_POPULATION_SCALE]), deviations])
         self.typical_care = _CARE_SCALE if uneven else 0.0
         # A judgment is one member's score of one item. Each is computed once, however many pairs use it.
@@ -86,25 +89,25 @@ class Density:
         parts = zip(state.split(self.sizes), self.shapes, strict=True)
         return Unknowns(*(part.view(shape) for part, shape in parts))
 
-    def draw(self, state: Tensor) -> Draw:
-        unknowns = self.unknowns(state)
-        scales = unknowns.scales * self.typical
+    def draw(self, unknowns: Unknowns) -> Draw:
+        scales = unknowns.scales.sinh() * self.typical
         members = unknowns.tastes.clone()
-        members[:, 0] = softplus(self._care_argument(unknowns))
-        return Draw(unknowns.slopes * scales[self.group], unknowns.effects * scales[-1], scales[-1], members)
+        members[:, 0] = self._care(unknowns)[0]
+        slopes = unknowns.slopes * scales.index_select(0, self.group)
+        return Draw(slopes, unknowns.effects * scales[-1], scales[-1], members)
 
     def gradient(self, state: Tensor) -> Tensor:
         """Of the log posterior: [unknowns] -> [unknowns]."""
-        draw = self.draw(state)
+        draw = self.draw(unknowns := self.unknowns(state))
         basis = self._basis(draw)
         surprise = self.pairs.weight * (self.pairs.win - self._margins(draw, basis).sigmoid())
         pull = self._by_judgment(surprise, -1)
         on_basis, on_members = self.by_item(draw.members, pull), self.by_member(basis, pull)
-        return self._chain(state, self.features.T @ on_basis, on_basis, on_members, power=1) - state
+        return self._chain(unknowns, (on_basis.T @ self.features).T, on_basis, on_members, power=1) - state
 
     def curvature(self, state: Tensor) -> Tensor:
         """Roughly the diagonal of the negative Hessian, which sizes the steps: [unknowns] -> [unknowns]."""
-        draw = self.draw(state)
+        draw = self.draw(unknowns := self.unknowns(state))
         basis = self._basis(draw)
         chance = self._margins(draw, basis).sigmoid()
         stiffness = self.pairs.weight * (0.05 + 0.8 * chance * (1 - chance))
@@ -113,22 +116,34 @@ class Density:
             0, self.pairs.member, stiffness[:, None] * self.pairs.differences(basis).square()
         )
         on_slopes = self.feature_variance * on_basis.sum(0) / 2
-        curvature = self._chain(state, on_slopes, on_basis, on_members, power=2) + 1
+        curvature = self._chain(unknowns, on_slopes, on_basis, on_members, power=2) + 1
         # A scale multiplies many unknowns at once, and the diagonal understates how stiff that makes it.
         curvature[-sum(self.sizes[-2:]) :].mul_(4).add_(7)
         return curvature
 
-    def _care_argument(self, unknowns: Unknowns) -> Tensor:
-        return _UNIT_CARE + unknowns.tastes[:, 0] * (unknowns.care_scale * self.typical_care)
+    def _care(self, unknowns: Unknowns) -> tuple[Tensor, Tensor]:
+        """Each member's care, and its slope in s u_i0: [members] twice."""
+        offset = unknowns.tastes[:, 0] * (unknowns.care_scale * self.typical_care)
+        if self.rank:
+            return 1 + offset, torch.ones_like(offset)
+        argument = _UNIT_CARE + 2 * offset
+        return softplus(argument), 2 * argument.sigmoid()
 
     def _basis(self, draw: Draw) -> Tensor:
-        basis = self.features @ draw.slopes
+        # Transposed, here and in the gradient: BLAS is faster with the few columns first.
+        basis = (draw.slopes.T @ self.features.T).T.contiguous()
         basis[: self.texts] += draw.effects
         return basis
 
     def _margins(self, draw: Draw, basis: Tensor) -> Tensor:
-        scores = basis.index_select(0, self.item).mul_(draw.members.index_select(0, self.member))
-        scores = scores @ scores.new_ones(scores.shape[1])
+        ones = basis.new_ones(basis.shape[1])
+        chunks = zip(self.item.split(_CHUNK), self.member.split(_CHUNK), strict=True)
+        scores = torch.cat(
+            [
+                basis.index_select(0, item).mul_(draw.members.index_select(0, who)) @ ones
+                for item, who in chunks
+            ]
+        )
         return scores.index_select(0, self.sides[0]) - scores.index_select(0, self.sides[1])
 
     def _by_judgment(self, values: Tensor, second_sign: int) -> Tensor:
@@ -136,21 +151,23 @@ class Density:
         return sums.index_add_(0, self.sides[1], values, alpha=second_sign)
 
     def _chain(
-        self, state: Tensor, on_slopes: Tensor, on_basis: Tensor, on_members: Tensor, power: int
+        self, unknowns: Unknowns, on_slopes: Tensor, on_basis: Tensor, on_members: Tensor, power: int
     ) -> Tensor:
         """The chain rule from a draw back to the state: power 1 carries a gradient, and 2 a curvature."""
-        unknowns = self.unknowns(state)
-        scales = (unknowns.scales * self.typical) ** power
-        on_effects = on_basis[: self.texts]
-        on_scales = torch.zeros_like(scales).index_add_(0, self.group, on_slopes * unknowns.slopes**power)
-        on_scales[-1] = (on_effects * unknowns.effects**power).sum(0)
-        on_care = on_members[:, 0] * (self._care_argument(unknowns).sigmoid() * self.typical_care) ** power
-        on_members[:, 0] = on_care * unknowns.care_scale**power
+
+        def raised(factor: Tensor) -> Tensor:
+            return factor if power == 1 else factor.square()
+
+        scales, on_effects = raised(unknowns.scales.sinh() * self.typical), on_basis[: self.texts]
+        on_scales = self.membership @ (on_slopes * raised(unknowns.slopes))
+        on_scales[-1] = (on_effects * raised(unknowns.effects)).sum(0)
+        on_care = on_members[:, 0] * raised(self._care(unknowns)[1] * self.typical_care)
+        on_members[:, 0] = on_care * raised(unknowns.care_scale)
         parts = (
-            on_slopes * scales[self.group],
+            on_slopes * scales.index_select(0, self.group),
             on_effects * scales[-1],
             on_members,
-            on_scales * self.typical**power,
-            on_care @ unknowns.tastes[:, 0] ** power,
+            on_scales * raised(unknowns.scales.cosh() * self.typical),
+            on_care @ raised(unknowns.tastes[:, 0]),
         )
         return torch.cat([part.flatten() for part in parts])

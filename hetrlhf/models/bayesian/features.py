@@ -12,10 +12,10 @@ from hetrlhf.models.overlap import OVERLAP_WIDTH
 
 _LINEAR_COMPONENTS = 128
 _KERNEL_COMPONENTS = 256
-_LANDMARKS = 768
+_LANDMARKS = 1024
 _SAMPLED_PAIRS = 4096
 _CHUNK = 16384
-_NEGLIGIBLE = 1e-5
+_NEGLIGIBLE = 2e-5
 
 
 class FeatureMap(nn.Module):
@@ -33,6 +33,7 @@ class FeatureMap(nn.Module):
     kernel: Tensor  # [landmarks, kernel]
     shift: Tensor  # [size]
     scale: Tensor  # [size]
+    limits: Tensor  # [2, size]
 
     def __init__(self, width: int, linear: int, landmarks: int, kernel: int) -> None:
         super().__init__()
@@ -45,6 +46,7 @@ class FeatureMap(nn.Module):
         self.register_buffer("kernel", torch.zeros(landmarks, kernel))
         self.register_buffer("shift", torch.zeros(self.size))
         self.register_buffer("scale", torch.ones(self.size))
+        self.register_buffer("limits", torch.tensor([[-torch.inf], [torch.inf]]).repeat(1, self.size))
 
     @classmethod
     def fit(cls, representation: Representation, pairs: Pairs) -> Self:
@@ -56,7 +58,7 @@ class FeatureMap(nn.Module):
         seen = representation[used]
         centre = seen.features.mean(0)
         centred = seen.features - centre
-        landmarks = normalize(centred[seen.key.argsort()[:_LANDMARKS]], dim=-1)
+        landmarks = normalize(seen.features[seen.key.argsort()[:_LANDMARKS]], dim=-1)
         values, vectors = _leading(_similarity(landmarks, landmarks), _LANDMARKS)
         whitening = vectors / values.sqrt()  # Nystrom: inner products then equal the kernel
 
@@ -68,7 +70,7 @@ class FeatureMap(nn.Module):
             return _leading(compared.T @ compared, count)[1]
 
         linear = components(centred, _LINEAR_COMPONENTS)
-        kernel = whitening @ components(_similarity(centred, landmarks) @ whitening, _KERNEL_COMPONENTS)
+        kernel = whitening @ components(_similarity(seen.features, landmarks) @ whitening, _KERNEL_COMPONENTS)
         fitted = cls(len(centre), linear.shape[1], len(landmarks), kernel.shape[1])
         fitted.centre, fitted.linear, fitted.landmarks, fitted.kernel = centre, linear, landmarks, kernel
         raw = fitted(seen)
@@ -76,6 +78,9 @@ class FeatureMap(nn.Module):
         # Each group has unit variance in all. Components keep their proportions: the large ones matter more.
         variance = torch.cat([length, overlap * OVERLAP_WIDTH, *(v.sum().expand_as(v) for v in embedded)])
         fitted.shift, fitted.scale = raw.mean(0), variance.rsqrt().where(variance > 1e-10, 0)
+        # A text far longer or stranger than any in training would otherwise score without bound.
+        low, high = ((raw - fitted.shift) * fitted.scale).aminmax(dim=0)
+        fitted.limits = torch.stack([low - (high - low) / 2, high + (high - low) / 2])
         return fitted
 
     def forward(self, representation: Representation) -> Tensor:
@@ -84,24 +89,28 @@ class FeatureMap(nn.Module):
             starts = range(0, len(representation), _CHUNK)
             return torch.cat([self(representation[start : start + _CHUNK]) for start in starts])
         centred = representation.features - self.centre
-        overlap = getattr(representation, "overlap", None)
+        overlap = representation.overlap
         groups = [
             representation.length.log1p()[:, None],
             centred.new_zeros(len(centred), OVERLAP_WIDTH) if overlap is None else overlap,
             centred @ self.linear,
-            _similarity(centred, self.landmarks) @ self.kernel,
+            _similarity(representation.features, self.landmarks) @ self.kernel,
         ]
-        return (torch.cat(groups, dim=1) - self.shift) * self.scale
+        return ((torch.cat(groups, dim=1) - self.shift) * self.scale).clamp(*self.limits)
 
 
 def _similarity(rows: Tensor, landmarks: Tensor) -> Tensor:
-    """exp(-|a - b|^2 / 2) on the unit sphere: [n, width], [landmarks, width] -> [n, landmarks]."""
-    return (normalize(rows, dim=-1) @ landmarks.T - 1).exp()
+    """exp(-distance^2 / its mean among landmarks), on the unit sphere: [n, width] -> [n, landmarks]."""
+    centre = landmarks.mean(0)
+    rows, landmarks = normalize(rows, dim=-1) - centre, landmarks - centre
+    squares = landmarks.square().sum(1)
+    distances = rows.square().sum(1, keepdim=True) + squares - 2 * rows @ landmarks.T
+    return (-distances / (2 * squares.mean()).clamp(min=1e-8)).exp()
 
 
 def _leading(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Up to `count` largest eigenvalues of a symmetric matrix, and their vectors; none that is negligible."""
-    values, vectors = (part.flip(-1).float() for part in torch.linalg.eigh(matrix.double()))
+    values, vectors = (part.flip(-1) for part in torch.linalg.eigh(matrix))
     kept = min(count, int((values > values[0] * _NEGLIGIBLE).sum()))
     vectors = vectors[:, :kept]
     return values[:kept], vectors * vectors.gather(0, vectors.abs().argmax(0, keepdim=True)).sign()

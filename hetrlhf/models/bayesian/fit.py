@@ -9,16 +9,16 @@ from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.bayesian.density import Density, Draw
 from hetrlhf.models.bayesian.features import FeatureMap
-from hetrlhf.models.bayesian.head import BayesianHead
+from hetrlhf.models.bayesian.head import BayesianHead, flattening
 from hetrlhf.models.bayesian.laplace import MemberLikelihoods
 from hetrlhf.models.bayesian.pairs import Pairs
 from hetrlhf.models.bayesian.sampler import sample
 from hetrlhf.models.head import POPULATION, Representation
 
 MAX_RANK = 16
-STEPS = 1000
+STEPS = 700
 _DRAWS = 96
-_PROBE_PAIRS = 1024
+_PROBE_PAIRS = 512
 _SMALLEST_DIRECTION = 0.002  # of the variance of all margins
 _CARE_VARIANCE = 0.01  # keeps every covariance invertible
 
@@ -61,8 +61,19 @@ class Training:
 
     def personal(self, rank: int | None = None, *, steps: int = STEPS, seed: int = 0) -> BayesianHead:
         """A member for each annotator. At rank 0 they share one reward, and differ only in their noise."""
-        rank = min(MAX_RANK, len(self.pairs.member.unique())) if rank is None else rank
         return self._fit(self.pairs, self.annotators, rank, steps, seed)
+
+    def shuffled(self, *, steps: int = STEPS, seed: int = 0) -> BayesianHead:
+        """The control: `personal`, with the pairs dealt to the annotators at random."""
+        order = torch.randperm(len(self.pairs), generator=torch.Generator().manual_seed(seed))
+        pairs = replace(self.pairs, member=self.pairs.member[order])
+        return self._fit(pairs, self.annotators, None, steps, seed)
+
+    def basis(self, head: BayesianHead) -> Tensor:
+        """The basis of a head fitted here, for the items of `pairs`: [items, k]."""
+        basis = self.features @ head.slopes
+        basis[: self.texts] += head.effects[:-1]
+        return basis
 
     def head(self, members: int, columns: int) -> BayesianHead:
         """A head on these features, with everything else still zero."""
@@ -71,16 +82,17 @@ class Training:
         return head
 
     @torch.no_grad()
-    def _fit(self, pairs: Pairs, members: int, rank: int, steps: int, seed: int) -> BayesianHead:
+    def _fit(self, pairs: Pairs, members: int, rank: int | None, steps: int, seed: int) -> BayesianHead:
         active, member, counts = pairs.member.unique(return_inverse=True, return_counts=True)
         several = len(active) > 1
-        rank = rank if several else 0
+        rank = (min(MAX_RANK, len(active)) if rank is None else rank) if several else 0
         compact = replace(pairs, member=member)
         density = Density(self.features, self.feature_map.groups, self.texts, compact, rank, several)
         generator = torch.Generator().manual_seed(seed)
         start = torch.randn(sum(density.sizes), generator=generator) * 0.3
         start[-sum(density.sizes[-2:]) :] = 0.5
-        draws = [density.draw(state) for state in sample(density, start, steps, _DRAWS, generator)]
+        states = sample(density, start, steps, _DRAWS, generator)
+        draws = [density.draw(density.unknowns(state)) for state in states]
 
         # Each annotator counts once in the population; anonymous records count as their share of all.
         named = active < members
@@ -92,9 +104,7 @@ class Training:
         head.means[:, 0] = 1
         head.means[active[named], 1:] = deviations[named]
         prior = torch.block_diag(torch.tensor([[_CARE_VARIANCE]]), spread)
-        basis = self.features @ head.slopes
-        basis[: self.texts] += head.effects[:-1]
-        likelihoods = MemberLikelihoods(basis, pairs[pairs.member < members], members + 1)
+        likelihoods = MemberLikelihoods(self.basis(head), pairs[pairs.member < members], members + 1)
         covariances = torch.linalg.inv(likelihoods.derivatives(head.means)[1] + torch.linalg.inv(prior))
         head.covariances = (covariances + covariances.mT) / 2
         head.covariances[POPULATION] = prior
@@ -119,9 +129,10 @@ class Training:
         members = members - centres[:, None]
         mean = torch.einsum("dpc,dmc->pm", probed, members) / len(draws)
 
-        values, left = torch.linalg.eigh((mean * shares).double() @ mean.double().T)
-        values, left = values.flip(0).float(), left.flip(1).float()
-        total = values.sum() + (probed @ centres[..., None]).mean(0).square().sum()
+        left, values, _ = torch.linalg.svd(mean * shares.sqrt(), full_matrices=False)
+        values = values.square()
+        population = (probed @ centres[..., None])[..., 0]
+        total = values.sum() + population.mean(0).square().sum()
         kept = min(most, len(shares) - 1, max(1, int((values > _SMALLEST_DIRECTION * total).sum())))
         kept = min(kept, int((values > 1e-10).sum()))
         values, left = values[:kept], left[:, :kept]
@@ -129,7 +140,12 @@ class Training:
         mixes = members.mT @ (deviations * shares[:, None] / values)
         sampled = members @ (probed.mT @ left)  # [draws, members, r]
         spread = torch.einsum("dmr,m,dms->rs", sampled, shares, sampled) / len(draws)
-        return torch.cat([centres[..., None], mixes], dim=-1), deviations, spread
+        # What these directions miss acts as noise on every label, so it flattens the rewards. Their
+        # differences are then the log odds of a member whose weights are known.
+        everything = ((probed.mT @ probed) * ((members.mT * shares) @ members)).sum() / len(draws)
+        missed = everything - spread.trace() + population.var(0).sum()
+        flat = flattening(missed.clamp(min=0))
+        return torch.cat([centres[..., None] * flat, mixes], dim=-1), deviations * flat, spread * flat**2
 
     def _set_basis(self, head: BayesianHead, draws: list[Draw], mixes: Tensor) -> None:
         slopes = torch.stack([draw.slopes for draw in draws]) @ mixes

@@ -81,8 +81,10 @@ class BayesianHead(Head):
         """Averaged over the posterior, so it is nearer a half than the sigmoid of the mean margin."""
         basis = self.basis(representation)
         difference = basis[pair[:, 0]] - basis[pair[:, 1]]
-        variance = self._variance(difference, self.basis_variance(representation)[pair].sum(1), member)
-        return expected_sigmoid((difference * self.means[member]).sum(-1), variance)
+        # The scale of the basis already allows for its usual error, but not for a new text's own effect.
+        new_texts = (self._text(representation) == len(self.keys))[pair].sum(1, keepdim=True)
+        variance = self._variance(difference, new_texts * self.text_variance[-1], member)
+        return ((difference * self.means[member]).sum(-1) * flattening(variance)).sigmoid()
 
     def _text(self, representation: Representation) -> Tensor:
         """Each item's row of `effects`: [items]."""
@@ -103,6 +105,6 @@ class BayesianHead(Head):
         return torch.cat(of_weights).view(member.shape) + (basis_variance * squares[member]).sum(-1)
 
 
-def expected_sigmoid(mean: Tensor, variance: Tensor) -> Tensor:
-    """E sigmoid(x) for a normal x, to about 0.02 (MacKay 1992): [...] twice -> [...]."""
-    return (mean * (1 + variance * math.pi / 8).rsqrt()).sigmoid()
+def flattening(variance: Tensor) -> Tensor:
+    """E sigmoid(x) is about sigmoid(mean * this) for a normal x (MacKay 1992): [...] -> [...]."""
+    return (1 + variance * math.pi / 8).rsqrt()

@@ -1,0 +1,100 @@
+"""`compare` and `adapt` on real comparisons, measured on test rows that neither sees.
+
+python benchmarks/compare_real.py {accuracy,newcomers} [--data FOLDER] [--backbone NAME] [--out FOLDER]
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import hetrlhf
+from hetrlhf.api.compare import DEFAULT_BACKBONE
+from hetrlhf.feedback.read import read_feedback
+from hetrlhf.feedback.records import TEST, TRAIN, Feedback, group_indices
+from hetrlhf.models.backbone import Backbone, BackboneConfig
+from hetrlhf.models.bayesian import fit_bayesian_head
+from hetrlhf.models.head import Representation
+from hetrlhf.models.reward import RewardModel
+
+LABELS = (0, 1, 3, 5, 10, 20)
+_FOLDS, _DRAWS = 4, 10
+
+
+def accuracy(files: list[Path], backbone: Backbone, out: Path) -> None:
+    print("| data | finding | clusters | best | pooled | `best/` | 95% interval |")
+    scores = []
+    for path in files:
+        name, feedback = path.name.split(".")[0], read_feedback(path)
+        training, test = feedback.part(TRAIN).compact(), feedback.part(TEST).compact()
+        results = hetrlhf.compare(training, backbone.config.name, out / name)
+        best = hetrlhf.evaluate(out / name / "best", test)
+        scores.append(
+            (hetrlhf.evaluate(_fitted(backbone, training, rank=0), test)["accuracy"], best["accuracy"])
+        )
+        found = " | ".join(str(results[field]) for field in ("finding", "clusters", "best"))
+        low, high = best["accuracy_interval"]
+        print(f"| {name} | {found} | {scores[-1][0]:.1%} | {scores[-1][1]:.1%} | {low:.1%} to {high:.1%} |")
+    print("| mean | | | | {:.2%} | {:.2%} | |".format(*np.mean(scores, axis=0)))
+
+
+def newcomers(files: list[Path], backbone: Backbone, out: Path) -> None:
+    """Each annotator with enough training rows is held out once, and adapted from random draws of them."""
+    print("| data | newcomers | pooled |", " | ".join(map(str, LABELS)), "|")
+    for path in (path for path in files if path.name.startswith("polis")):
+        feedback, generator = read_feedback(path), np.random.default_rng(0)
+        training, test = feedback.part(TRAIN), feedback.part(TEST)
+        eligible = np.intersect1d(
+            np.flatnonzero(np.bincount(training.annotator) >= max(LABELS)), test.annotator
+        )
+        correct, rows = np.zeros(1 + len(LABELS)), 0
+        for held in np.array_split(generator.permutation(eligible), _FOLDS):
+            theirs = np.isin(training.annotator, held)
+            others, tested = training.select(~theirs).compact(), test.select(np.isin(test.annotator, held))
+            shared, representation = _fitted(backbone, others), backbone.represent(tested)
+            correct[:2] += [
+                _correct(m, representation, tested) for m in (_fitted(backbone, others, 0), shared)
+            ]
+            rows += len(tested)
+            own = training.select(theirs)
+            for _ in range(_DRAWS):
+                orders = [generator.permutation(records) for records in group_indices(own.annotator)]
+                for column, labels in enumerate(LABELS[1:], 2):
+                    given = own.select(np.concatenate([order[:labels] for order in orders])).compact()
+                    correct[column] += _correct(hetrlhf.adapt(shared, given), representation, tested) / _DRAWS
+        cells = " | ".join(f"{share:.1%}" for share in correct / rows)
+        print(f"| {path.name.split('.')[0]} | {len(eligible)} | {cells} |")
+
+
+def _fitted(backbone: Backbone, training: Feedback, rank: int | None = None) -> RewardModel:
+    head, names = fit_bayesian_head(backbone.represent(training), training, rank=rank), training.annotators
+    if rank == 0:
+        return RewardModel(backbone, head, "population", ["everyone"], dict.fromkeys(names, 0))
+    return RewardModel(backbone, head, "annotator", names, {name: at for at, name in enumerate(names)})
+
+
+def _correct(model: RewardModel, representation: Representation, test: Feedback) -> float:
+    chance = model.head.win_probability(representation, torch.from_numpy(test.items), model.member_of(test))
+    return float(((chance.numpy() > 0.5) == (test.values[:, 0] > 0.5)).sum())
+
+
+def main() -> None:
+    benchmarks = {"accuracy": accuracy, "newcomers": newcomers}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("benchmark", choices=benchmarks)
+    parser.add_argument("--data", type=Path, default=Path(__file__).parents[2] / "shared/data/comparisons")
+    parser.add_argument("--backbone", default=DEFAULT_BACKBONE)
+    parser.add_argument("--out", type=Path, help="keep the reports and runs here")
+    arguments = parser.parse_args()
+    if not (files := sorted(arguments.data.glob("*.jsonl.gz"))):
+        print(f"Skipped: {arguments.data} holds no comparisons.")
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        backbone = Backbone(BackboneConfig(arguments.backbone, frozen=1))
+        benchmarks[arguments.benchmark](files, backbone, arguments.out or Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

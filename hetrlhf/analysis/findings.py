@@ -1,0 +1,147 @@
+"""What lies behind the verdict: which texts divide people, and which people the models fail."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hetrlhf.analysis.attributes import Attributes, make_up
+from hetrlhf.analysis.diagnostics import diagnose
+from hetrlhf.analysis.study import Study
+from hetrlhf.analysis.validation import HeldOut
+from hetrlhf.feedback.records import ANONYMOUS, Feedback
+from hetrlhf.metrics.comparisons import FEWEST_RECORDS
+from hetrlhf.models.bayesian.pairs import Pairs
+from hetrlhf.models.clustering import ClusteredHead
+
+_TEXTS, _PAIRS, _PEOPLE = 5, 6, 10
+_RANDOM_ODDS = 10
+_PRIOR_LABELS = 10
+_CALIBRATION_BINS = 10
+
+
+@torch.no_grad()
+def findings(study: Study, attributes: Attributes | None = None) -> dict[str, Any]:
+    """As JSON values. A part that the data cannot support is absent."""
+    held = study.held
+    found: dict[str, Any] = {}
+    if len(held.pairs):
+        models = dict.fromkeys(("pooled", study.verdict.best))
+        found["calibration"] = {name: calibration(held, study.key(name)) for name in models}
+    if study.verdict.p is not None:
+        found |= {"worst_served": worst_served(held), "look_random": look_random(held)}
+    if study.shared and study.clustered and study.cluster is not None:
+        basis = study.shared.basis(study.representation)
+        measured = asdict(diagnose(study.shared, study.representation, study.feedback))
+        measured["welfare"] = [point | {"alpha": f"{point['alpha']:g}"} for point in measured["welfare"]]
+        found |= {
+            "cluster_sizes": study.cluster.bincount().tolist(),
+            "cluster_texts": favourite_texts(study.clustered, basis, study.feedback),
+            "divisive": divisive_pairs(study.clustered, basis, study.feedback),
+            "diagnostics": measured,
+        }
+        if attributes:
+            found["cluster_attributes"] = make_up(attributes, study.cluster.tolist())
+    return found
+
+
+def calibration(held: HeldOut, model: str) -> list[dict[str, float]]:
+    """Mean confidence and accuracy in bins that hold equally many comparisons."""
+    confidence, correct = 0.5 + np.abs(held.predictions[model] - 0.5), held.correct(model)
+    bins = np.array_split(
+        confidence.argsort(kind="stable"), np.clip(len(correct) // 50, 1, _CALIBRATION_BINS)
+    )
+    return [
+        {
+            "confidence": float(confidence[at].mean()),
+            "accuracy": float(correct[at].mean()),
+            "comparisons": len(at),
+        }
+        for at in bins
+    ]
+
+
+def worst_served(held: HeldOut) -> list[dict[str, Any]]:
+    """Annotators by the pooled model's accuracy, shrunk so that a few unlucky labels do not lead the list."""
+    weight, correct = Pairs.of(held.pairs).weight.numpy(), held.correct("pooled")
+    shortfall = _by_annotator(held, weight * (correct - correct.mean()))
+    return _people(held, shortfall / (_by_annotator(held, weight) + _PRIOR_LABELS), below=0)[:_PEOPLE]
+
+
+def look_random(held: HeldOut) -> list[dict[str, Any]]:
+    """Annotators whose held-out labels are far likelier from a coin than from a typical annotator.
+
+    The predictions are the personal ones, so someone who steadily opposes the majority is not listed.
+    """
+    correct = held.correct("shared")
+    typical = float(np.clip(correct.mean(), 0.5, 0.99))
+    odds = correct * math.log(2 * typical) + (1 - correct) * math.log(2 * (1 - typical))
+    evidence = _by_annotator(held, Pairs.of(held.pairs).weight.numpy() * odds)
+    return _people(held, evidence, below=-math.log(_RANDOM_ODDS))
+
+
+def favourite_texts(head: ClusteredHead, basis: Tensor, feedback: Feedback) -> list[list[dict[str, Any]]]:
+    """For each cluster, the texts that it rates furthest above everyone else's rating, within a prompt."""
+    rewards, prompt = basis @ head.own.T, torch.from_numpy(feedback.item_prompt)
+    sums = rewards.new_zeros(len(feedback.prompts), len(head.own)).index_add_(0, prompt, rewards)
+    rewards = rewards - (sums / prompt.bincount()[:, None])[prompt]
+    others = ((rewards @ head.shares)[:, None] - rewards * head.shares) / (1 - head.shares)
+    favourites = []
+    for leads in (rewards - others).T:
+        texts: dict[str, dict[str, Any]] = {}
+        for item in leads.argsort(descending=True, stable=True)[: 100 * _TEXTS].tolist():
+            entry = {"prompt": _prompt(feedback, item), "response": feedback.responses[item]}
+            if leads[item] > 0:
+                texts.setdefault(feedback.responses[item], entry | {"lead": float(leads[item])})
+        favourites.append(list(texts.values())[:_TEXTS])
+    return favourites
+
+
+def divisive_pairs(head: ClusteredHead, basis: Tensor, feedback: Feedback) -> list[dict[str, Any]]:
+    """The compared pairs on which the clusters' predicted choices vary most; no text appears twice."""
+    pairs = torch.from_numpy(feedback.pairs().items)
+    rewards = basis @ head.own.T
+    chances = (rewards[pairs[:, 0]] - rewards[pairs[:, 1]]).sigmoid()
+    variance = (chances - (chances @ head.shares)[:, None]).square() @ head.shares
+    found: list[dict[str, Any]] = []
+    shown: set[str] = set()
+    for at in variance.argsort(descending=True, stable=True)[: 1000 * _PAIRS].tolist():
+        first, second = (feedback.responses[item] for item in pairs[at].tolist())
+        if len(found) < _PAIRS and not shown & {first, second}:
+            shown |= {first, second}
+            texts = {
+                "prompt": _prompt(feedback, int(pairs[at, 0])),
+                "response_a": first,
+                "response_b": second,
+            }
+            found.append(texts | {"prefer_a": chances[at].tolist()})
+    return found
+
+
+def _by_annotator(held: HeldOut, values: np.ndarray) -> np.ndarray:
+    named = held.pairs.annotator != ANONYMOUS
+    return np.bincount(held.pairs.annotator[named], values[named], len(held.pairs.annotators))
+
+
+def _people(held: HeldOut, score: np.ndarray, below: float) -> list[dict[str, Any]]:
+    """Those with enough held-out labels and a `score` [annotators] under `below`, lowest first."""
+    counts = _by_annotator(held, np.ones(len(held.pairs)))
+    pooled, personal = (_by_annotator(held, held.correct(model)) for model in ("pooled", "shared"))
+    return [
+        {
+            "annotator": held.pairs.annotators[at],
+            "comparisons": int(counts[at]),
+            "pooled_accuracy": float(pooled[at] / counts[at]),
+            "personal_accuracy": float(personal[at] / counts[at]),
+        }
+        for at in score.argsort(kind="stable")
+        if score[at] < below and counts[at] >= FEWEST_RECORDS
+    ]
+
+
+def _prompt(feedback: Feedback, item: int) -> str:
+    prompt = feedback.prompts[feedback.item_prompt[item]]
+    return prompt if isinstance(prompt, str) else prompt[-1][1]

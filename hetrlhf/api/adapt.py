@@ -1,0 +1,68 @@
+"""`hetrlhf.adapt`."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hetrlhf.api.opening import Precision, Run, open_run
+from hetrlhf.api.training_rows import read_preferences, without
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.records import ANONYMOUS
+from hetrlhf.feedback.sources import Source
+from hetrlhf.files import atomic, require_unused
+from hetrlhf.runs.manifest import read_manifest
+
+if TYPE_CHECKING:
+    from hetrlhf.models.reward import RewardModel
+
+logger = logging.getLogger(__name__)
+
+
+def adapt(
+    run: Run,
+    data: Source,
+    out: str | Path | None = None,
+    *,
+    columns: Mapping[str, str] | None = None,
+    precision: Precision = "fp32",
+) -> "RewardModel":
+    """The run with the new annotators of `data` added (Alg 5); also written to the folder `out`.
+
+    Nobody else's scores change: rows by annotators whom the run already knows are left out and counted.
+    """
+    if out is not None:
+        require_unused(out)
+    known = list(require_personal(run, "adapt")["annotators"])
+    feedback = read_preferences(data, columns, "adapt")
+    feedback = without(feedback, feedback.annotator == ANONYMOUS, "name no annotator")
+    old = feedback.annotator_in(known) != ANONYMOUS
+    reason = (
+        "are by annotators whom the run already knows (to refit one, adapt the run from before they joined)"
+    )
+    feedback = without(feedback, old, reason)
+    model = open_run(run, precision)
+    from hetrlhf.models.newcomers import with_newcomers
+
+    for note in feedback.notes:
+        logger.warning(note)
+    adapted = with_newcomers(model, model.backbone.represent(feedback), feedback)
+    logger.info(f"Added {len(feedback.annotators):,} annotators from {len(feedback):,} records.")
+    if out is not None:
+        from hetrlhf.runs.folder import save
+
+        with atomic(out) as folder:
+            save(adapted, folder)
+    return adapted
+
+
+def require_personal(run: Run, command: str) -> dict[str, Any]:
+    """What the run says of its members, without loading it. They must be annotators or clusters."""
+    on_disk = isinstance(run, str | Path)
+    about = read_manifest(run) if isinstance(run, str | Path) else vars(run)
+    if about.get("member_kind") not in ("annotator", "cluster"):
+        raise InputError(
+            f"{run if on_disk else 'the model'}: it scores everyone alike, so there is nothing to {command} "
+            "for one annotator; use a shared or clustered run, such as one of conf/reward/shared.yaml"
+        )
+    return about

@@ -1,0 +1,80 @@
+"""`hetrlhf.ask`."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hetrlhf.api.adapt import require_personal
+from hetrlhf.api.opening import Precision, Run, open_run
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.read import read_feedback, require_kind
+from hetrlhf.feedback.records import Prompt
+from hetrlhf.feedback.sources import Source
+from hetrlhf.files import require_output_file, write_json_lines
+
+logger = logging.getLogger(__name__)
+
+
+def ask(
+    run: Run,
+    data: Source,
+    annotator: str,
+    n: int = 10,
+    out: str | Path | None = None,
+    *,
+    columns: Mapping[str, str] | None = None,
+    precision: Precision = "fp32",
+) -> list[dict[str, Any]]:
+    """The `n` pairs whose labels would teach most about `annotator`, best first; also written to `out`.
+
+    `data` holds responses, any two of a prompt being a candidate, or comparisons, whose labels are not read.
+    With a `choice` added (a, b or tie), the rows are input for `adapt`.
+    """
+    require_output_file(out, data)
+    annotator = str(annotator).strip()
+    if n < 1 or not annotator:
+        raise InputError(f"ask needs an annotator's id and at least 1 question, not {annotator!r} and {n}")
+    require_personal(run, "ask")
+    feedback = read_feedback(data, columns, responses_only=True)
+    require_kind(feedback, ("comparisons", "demonstrations"), "ask")
+    import torch
+
+    from hetrlhf.models.head import POPULATION
+    from hetrlhf.models.newcomers import belief, logistic_basis
+    from hetrlhf.models.questions import candidate_pairs, choose_questions
+
+    pairs = torch.from_numpy(candidate_pairs(feedback))
+    if not len(pairs):
+        raise InputError(
+            f"{feedback.source}: no prompt has two different responses, so there is no pair to ask"
+        )
+    if len(pairs) < n:
+        logger.warning(f"There are only {len(pairs):,} pairs to choose from.")
+    model = open_run(run, precision)
+    member = model.annotators.get(annotator, POPULATION)
+    if member == POPULATION:
+        logger.info(f"{annotator!r} is new to this run, so the questions suit a typical newcomer.")
+    representation = model.backbone.represent(feedback)
+    with torch.no_grad():
+        basis = logistic_basis(model.head, representation)
+        chosen, worth = choose_questions(basis, pairs, *belief(model, member), n)
+    # In order of hash, since the order in the table may be someone's label.
+    asked = pairs[chosen].gather(1, representation.key[pairs[chosen]].argsort(dim=1))
+    rows = [
+        {
+            "prompt": _as_written(feedback.prompts[feedback.item_prompt[first]]),
+            "response_a": feedback.responses[first],
+            "response_b": feedback.responses[second],
+            "annotator": annotator,
+            "information": information,
+        }
+        for (first, second), information in zip(asked.tolist(), worth.tolist(), strict=True)
+    ]
+    if out is not None:
+        write_json_lines(out, rows)
+    return rows
+
+
+def _as_written(prompt: Prompt) -> str | list[dict[str, str]]:
+    return prompt if isinstance(prompt, str) else [{"role": role, "content": text} for role, text in prompt]

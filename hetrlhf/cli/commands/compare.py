@@ -1,0 +1,36 @@
+"""`hetrlhf compare DATA --backbone NAME --out DIR`"""
+
+import argparse
+import textwrap
+from pathlib import Path
+
+from hetrlhf.cli import options
+from hetrlhf.cli.tables import metrics_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", metavar="DATA", help="comparisons or rankings, with an annotator column")
+    parser.add_argument("--backbone", metavar="NAME", help="a hub name or folder (default: all-MiniLM-L6-v2)")
+    parser.add_argument("--out", required=True, metavar="DIR", help="for report.html, results.json and best/")
+    parser.add_argument(
+        "--attributes", metavar="TABLE", help="a row for each annotator, to describe clusters"
+    )
+    parser.add_argument("--pooling", choices=("last", "mean"), help="default: mean for an encoder, else last")
+    parser.add_argument("--seed", type=int, default=0, help="for the folds and the sampler (default: 0)")
+    options.add_columns(parser)
+    options.add_precision(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from hetrlhf.api.compare import DEFAULT_BACKBONE, compare
+
+    settings = ("attributes", "columns", "pooling", "precision", "seed")
+    backbone, out = arguments.backbone or DEFAULT_BACKBONE, Path(arguments.out)
+    results = compare(arguments.data, backbone, out, **{name: getattr(arguments, name) for name in settings})
+    headline, *reasons = results["verdict"]
+    print(f"\n{headline}\n{textwrap.fill(' '.join(reasons), 100)}\n")
+    if results["models"]:
+        validation = results["validation"]
+        print(f"On {validation['comparisons']:,} held-out comparisons ({validation['measures']}):")
+        print(metrics_table(results["models"]), end="\n\n")
+    print(f"Report: {out / 'report.html'}\nThe {results['best']} model, refitted on all rows: {out / 'best'}")

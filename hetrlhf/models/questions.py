@@ -1,0 +1,66 @@
+"""Which pairs to put to an annotator: those whose answers should most sharpen all the other predictions."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hetrlhf.feedback.records import Feedback, group_indices
+from hetrlhf.models.bayesian.head import flattening
+
+MAX_CANDIDATES = 200_000
+_DIRECTIONS = 32
+
+
+def candidate_pairs(feedback: Feedback) -> np.ndarray:
+    """The distinct pairs that the table compares, or else of its responses to one prompt: [pairs, 2].
+
+    Beyond about MAX_CANDIDATES they are a seeded sample.
+    """
+    generator = np.random.default_rng(0)
+    if feedback.kind == "comparisons":
+        pairs = feedback.items
+    else:
+        groups = group_indices(feedback.item_prompt)
+        share = MAX_CANDIDATES / max(sum(len(group) * (len(group) - 1) // 2 for group in groups), 1)
+        pairs = np.concatenate([_pairs_within(group, share, generator) for group in groups])
+    pairs = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]], axis=1), axis=0)
+    return pairs[np.sort(generator.permutation(len(pairs))[:MAX_CANDIDATES])]
+
+
+def _pairs_within(items: np.ndarray, share: float, generator: np.random.Generator) -> np.ndarray:
+    if share >= 1:
+        return items[np.column_stack(np.triu_indices(len(items), 1))]
+    return generator.choice(items, (int(np.ceil(share * len(items) * (len(items) - 1) / 2)), 2))
+
+
+def choose_questions(
+    basis: Tensor, pairs: Tensor, mean: Tensor, covariance: Tensor, count: int
+) -> tuple[Tensor, Tensor]:
+    """Greedy A-optimal design: the places in `pairs` [pairs, 2] of `count` questions, and each one's worth.
+
+    The annotator's weights on `basis` [items, k] are believed normal, with `mean` [k] and `covariance`
+    [k, k]. A question's worth is the share of the present variance of all the pairs' margins that its answer
+    is expected to remove, after the questions before it. No text is shown twice while others remain.
+    """
+    margins = (basis @ mean)[pairs[:, 0]] - (basis @ mean)[pairs[:, 1]]
+    values, vectors = torch.linalg.eigh(covariance.double())
+    root = (vectors * values.clamp(min=0).sqrt())[:, -_DIRECTIONS:].float()
+    differences = (basis @ root)[pairs[:, 0]] - (basis @ root)[pairs[:, 1]]
+    importance = differences.T @ differences
+    importance /= importance.trace().clamp(min=1e-12)
+    doubt, shown = torch.eye(root.shape[1]), torch.zeros(len(basis), dtype=torch.bool)
+    open_pairs, chosen, worth = torch.ones(len(pairs), dtype=torch.bool), [], []
+    for _ in range(min(count, len(pairs))):
+        moves = differences @ doubt
+        flat = flattening((moves * differences).sum(1))
+        chance = (flat * margins).sigmoid()
+        # An answer moves the mean along `moves`; this is the variance of how far.
+        reach = flat.square() * chance * (1 - chance)
+        gains = reach * ((moves @ importance) * moves).sum(1)
+        fresh = open_pairs & ~shown[pairs].any(1)
+        best = int(gains.where(fresh if fresh.any() else open_pairs, -1).argmax())
+        doubt = doubt - reach[best] * moves[best].outer(moves[best])
+        open_pairs[best], shown[pairs[best]] = False, True
+        chosen.append(best)
+        worth.append(float(gains[best]))
+    return torch.tensor(chosen), torch.tensor(worth)
