@@ -60,6 +60,10 @@ class Feedback:
     def part(self, split: int) -> Self:
         return self.select(self.split == split)
 
+    def mentioned_items(self) -> np.ndarray:
+        """The distinct items of these records, ascending: the order in which `compact` keeps them."""
+        return np.unique(self.items[self.items != PADDING])
+
     def compact(self) -> Self:
         """Drop the prompts, items and annotators that no record mentions, and renumber the rest."""
         kept_prompts, prompt = _renumber(self.prompt)

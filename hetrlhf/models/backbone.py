@@ -1,6 +1,6 @@
 """From items to feature vectors, doing each piece of work once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
@@ -25,6 +25,7 @@ from hetrlhf.models.overlap import word_overlap
 from hetrlhf.models.packing import Pack, make_packs
 from hetrlhf.models.passes import Passes, Shortcuts
 from hetrlhf.models.tokens import TextEncoder, Tokens
+from hetrlhf.models.workers import Workers
 
 __all__ = ["Backbone", "BackboneConfig", "describe", "fastest_dtype"]
 
@@ -77,6 +78,7 @@ class Backbone(nn.Module):
             thinned=config.pooling == "last",
         )
         self.shortcuts = verify.safe_shortcuts(self.passes, wanted, self.depth, causal)
+        self.workers = Workers(self.passes)
         self.train()
 
     @property
@@ -107,6 +109,7 @@ class Backbone(nn.Module):
         for module in self.model.modules():
             if pretrained.is_matmul(module) and not pretrained.is_trained(module):
                 module.to(dtype)
+        self.workers = Workers(self.passes)
         self.__dict__.pop("cache", None)
         return self
 
@@ -130,10 +133,11 @@ class Backbone(nn.Module):
     def forward(self, items: Sequence[Tokens], progress: bool = False) -> Tensor:
         """Each item's features: [items, width] float32."""
         device = self.model.device
-        vectors = self.cache if self.fully_frozen else None
+        cache = self.cache  # named here, before any worker asks for it
+        vectors = cache if self.fully_frozen else None
         found: dict[Any, Tensor] = vectors.get({item[:2] for item in items}) if vectors else {}
         missing = [item for item in items if item[:2] not in found]
-        packs = make_packs(missing, self.pass_tokens, self.shortcuts.packed)
+        packs = self._packs(missing)
         shown = tqdm(packs, desc="Encoding", unit="pass", delay=1, leave=False, disable=not progress or None)
         for pack, features in zip(shown, self._features(packs), strict=True):
             computed = {item[:2]: row for item, row in zip(pack.items, features, strict=True)}
@@ -148,33 +152,56 @@ class Backbone(nn.Module):
         """A row for each item of `feedback`, on the CPU."""
         return describe(feedback, self(self.text.encode(feedback), progress=True).cpu())
 
+    def look_ahead(self, batches: Iterable[Sequence[Tokens]]) -> None:
+        """Cache the trunk for coming calls of `forward`, if that is faster than doing it in each."""
+        if self.shortcuts.resumed and self.workers.available and self.cache and not self.cache.refused:
+            packs = [
+                pack
+                for items in batches
+                for pack in self._packs(items)
+                if not self.cache.holds(pack.segments)
+            ]
+            packs.sort(key=lambda pack: -pack.shape[0] * pack.shape[1])
+            for _ in self.workers.map(self._trunk, packs):
+                pass
+
     def save(self, folder: Path) -> None:
         pretrained.save_pretrained(self.model, self.text.tokenizer, folder)
 
+    def _packs(self, items: Iterable[Tokens]) -> list[Pack]:
+        return make_packs(items, self.pass_tokens, self.shortcuts.packed)
+
     def _features(self, packs: list[Pack]) -> Iterator[Tensor]:
+        if not torch.is_grad_enabled() and len(packs) > 1 and self.workers.available:
+            yield from self.workers.map(
+                lambda twin, pack: self._pooled(twin, pack, self._trunk(twin, pack)), packs
+            )
+            return
         held = 0
         for pack in packs:
-            trunk = self._trunk(pack) if self.shortcuts.resumed else None
+            trunk = self._trunk(self.passes, pack)
             held += pack.shape[0] * pack.shape[1]
             if torch.is_grad_enabled() and held > self.config.held_tokens:
-                yield checkpoint(self._pooled, pack, trunk, use_reentrant=False)
+                yield checkpoint(self._pooled, self.passes, pack, trunk, use_reentrant=False)
             else:
-                yield self._pooled(pack, trunk)
+                yield self._pooled(self.passes, pack, trunk)
 
-    def _pooled(self, pack: Pack, trunk: Tensor | None) -> Tensor:
+    def _pooled(self, passes: Passes, pack: Pack, trunk: Tensor | None) -> Tensor:
         spans = pack.response_spans
         if self.config.pooling == "last":
             spans = [slice(span.stop - 1, span.stop) for span in spans]
         read = torch.cat([torch.arange(span.start, span.stop) for span in spans]).to(self.model.device)
-        states = self.passes.top(pack, self.shortcuts, read, trunk, self.depth)
+        states = passes.top(pack, self.shortcuts, read, trunk, self.depth)
         return torch.stack([part.mean(0) for part in states.split([s.stop - s.start for s in spans])])
 
-    def _trunk(self, pack: Pack) -> Tensor:
+    def _trunk(self, passes: Passes, pack: Pack) -> Tensor | None:
         """The frozen layers' output: [positions, width]. Stored states win, so every reader gets the same."""
+        if not self.shortcuts.resumed:
+            return None
         found = self.cache.get(pack.segments) if self.cache else {}
         span_of = dict(zip(pack.segments, pack.spans, strict=True))
         if missing := [segment for segment in span_of if segment not in found]:
-            states = self.passes.trunk(pack, self.depth, self.shortcuts)
+            states = passes.trunk(pack, self.depth, self.shortcuts)
             if self.cache:
                 self.cache.put({segment: states[span_of[segment]] for segment in missing})
         else:

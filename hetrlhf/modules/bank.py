@@ -10,6 +10,8 @@ from torch import Tensor
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.backbone import Backbone, describe
 from hetrlhf.models.head import Representation
+from hetrlhf.models.packing import encoded_length
+from hetrlhf.models.tokens import Tokens
 
 NEVER = -1
 
@@ -22,6 +24,12 @@ class FeatureBank:
         self.tokens = backbone.text.encode(feedback)
         self.stored = describe(feedback, torch.zeros(len(self.tokens), backbone.width))
         self.stamp = torch.full((len(self.tokens),), NEVER)
+
+    def tokens_of(self, records: Feedback) -> list[Tokens]:
+        return [self.tokens[item] for item in records.mentioned_items()]
+
+    def encoded_length(self, records: Feedback) -> int:
+        return encoded_length(self.tokens_of(records), self.backbone.shortcuts.packed)
 
     def encode(self, items: np.ndarray, step: int, progress: bool = False) -> Representation:
         """Run the backbone on `items` [n], with gradients if they are on; the result is on its device."""

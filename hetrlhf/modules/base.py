@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,11 +19,11 @@ from hetrlhf.metrics.measure import measure, metric_for
 from hetrlhf.models.backbone import Backbone, BackboneConfig
 from hetrlhf.models.head import Representation
 from hetrlhf.models.objective import preference_loss
-from hetrlhf.models.packing import encoded_length
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.modules import checkpoints
 from hetrlhf.modules.bank import FeatureBank
 from hetrlhf.modules.optimizer import OptimizerConfig, adamw
+from hetrlhf.modules.pacing import Pacer
 from hetrlhf.modules.parts import StepInParts, parts_of_step
 from hetrlhf.modules.reporting import log_metrics
 from hetrlhf.modules.screening import identical_as_encoded, truncated_records
@@ -56,7 +55,6 @@ class RewardModule(StepInParts):
         self.optimizer_config = optimizer or OptimizerConfig()
         self.strict_loading = False  # checkpoints leave the frozen weights out
         self.results: dict[str, dict[str, Any]] = {}
-        self.step_tokens = 0
         self._stamp = 0  # counts the times that the backbone's weights have changed
         self._finished: list[RewardModel] = []  # in a list, to keep it out of checkpoints
 
@@ -111,7 +109,9 @@ class RewardModule(StepInParts):
         """For the items of `records.compact()`: from the present weights, or from when each last trained."""
         oldest = self._stamp if fresh else 0
         with torch.inference_mode(False):
-            return self.bank.fetch_together(_items_of(records), self._stamp, oldest, self.trainer.strategy)
+            return self.bank.fetch_together(
+                records.mentioned_items(), self._stamp, oldest, self.trainer.strategy
+            )
 
     def save(self, run: str | Path) -> None:
         """Write the finished model into a run folder."""
@@ -140,12 +140,13 @@ class RewardModule(StepInParts):
         training = data.feedback.part(TRAIN)
         self.counts = {
             "train_records": len(training),
-            "train_tokens": self._tokens_in(_items_of(training)),
+            "train_tokens": self.bank.encoded_length(training),
             "truncated": truncated,
             "dropped": int(identical.sum()),
         }
         self.working = self.start(backbone, training.compact())
         self._lookup = self.working.member_lookup(data.feedback)
+        self._pacer = Pacer(self.bank)
         self.metric = metric_for(data.feedback)
         self._trained = torch.zeros(len(data.feedback), dtype=torch.bool)
 
@@ -167,13 +168,11 @@ class RewardModule(StepInParts):
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:
         self._trained[batch.records] |= batch.weight > 0
         head, backbone = self.working.head, self.working.backbone
-        self.step_tokens = self._tokens_in(_items_of(batch.feedback))
         if backbone.fully_frozen:
-            self.step_tokens *= not self._finished
             _ = self.reward_model
             return 0 * torch.stack([weight.sum() for weight in head.parameters()]).sum()
         self._finished.clear()
-        *early, last = parts_of_step(batch.feedback, self.bank.tokens, backbone)
+        *early, last = parts_of_step(batch.feedback, self.bank)
         total = sum(self.backward_early(self._summed_loss(part) * batch.weight) for part in early)
         loss = self._summed_loss(last) * batch.weight
         if not (total := total + loss.detach()).isfinite():
@@ -191,12 +190,10 @@ class RewardModule(StepInParts):
             return self.record_losses(self.bank.encode(items, self._stamp), records).sum()
 
     def on_train_batch_start(self, batch: Batch, batch_index: int) -> None:
-        self._step_started = time.perf_counter()
+        self._pacer.before_step(self.trainer, batch, batch_index)
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_index: int) -> None:
-        rate = self.step_tokens / (time.perf_counter() - self._step_started)
-        for board in self.loggers if self.step_tokens else ():
-            board.log_metrics({"train/tokens_per_second": rate}, self.global_step)
+        self._pacer.after_step(self.trainer, batch_index)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._stamp += not self.working.backbone.fully_frozen
@@ -246,9 +243,6 @@ class RewardModule(StepInParts):
     def _trained_on_any_rank(self) -> Tensor:
         return self.trainer.strategy.reduce(self._trained.to(self.device).int(), reduce_op="max").bool().cpu()
 
-    def _tokens_in(self, items: np.ndarray) -> int:
-        return encoded_length((self.bank.tokens[item] for item in items), self.bank.backbone.shortcuts.packed)
-
     def _report(self, split: str) -> None:
         if not self.trainer.sanity_checking:
             self.results[split] = self.metric.compute()
@@ -256,12 +250,8 @@ class RewardModule(StepInParts):
         self.metric.reset()
 
 
-def _items_of(feedback: Feedback) -> np.ndarray:
-    return np.unique(feedback.items[feedback.items != PADDING])
-
-
 def _with_own_items(feedback: Feedback) -> tuple[np.ndarray, Feedback]:
     """The items that the records mention, and the records with their items numbered among those."""
-    items = _items_of(feedback)
+    items = feedback.mentioned_items()
     own = np.where(feedback.items == PADDING, PADDING, np.searchsorted(items, feedback.items))
     return items, replace(feedback, items=own)

@@ -7,23 +7,18 @@ import torch
 from lightning import LightningModule
 from torch import Tensor
 
-from hetrlhf.feedback.records import PADDING, Feedback, group_indices
-from hetrlhf.models.backbone import Backbone
-from hetrlhf.models.packing import encoded_length
-from hetrlhf.models.tokens import Tokens
+from hetrlhf.feedback.records import Feedback, group_indices
+from hetrlhf.modules.bank import FeatureBank
 
 
-def parts_of_step(feedback: Feedback, tokens: list[Tokens], backbone: Backbone) -> list[Feedback]:
+def parts_of_step(feedback: Feedback, bank: FeatureBank) -> list[Feedback]:
     """Whole prompt groups, as many in each part as fit one pass (first fit, largest first)."""
-    groups = []
-    for records in group_indices(feedback.prompt):
-        items = feedback.items[records]
-        own = (tokens[item] for item in items[items != PADDING])
-        groups.append((encoded_length(own, backbone.shortcuts.packed), records))
+    groups = [(bank.encoded_length(feedback.select(own)), own) for own in group_indices(feedback.prompt)]
+    budget = bank.backbone.pass_tokens
     sizes: list[int] = []
     parts: list[list[np.ndarray]] = []
     for size, records in sorted(groups, key=lambda group: -group[0]):
-        at = next((at for at, used in enumerate(sizes) if used + size <= backbone.pass_tokens), len(sizes))
+        at = next((at for at, used in enumerate(sizes) if used + size <= budget), len(sizes))
         if at == len(sizes):
             sizes.append(0)
             parts.append([])

@@ -1,9 +1,11 @@
 import importlib
 import json
 import pkgutil
+import re
 import subprocess
 import sys
 
+import huggingface_hub
 import pytest
 
 import hetrlhf
@@ -93,3 +95,18 @@ def test_help_and_the_formulas_load_no_training_library():
 def test_every_module_imports_and_says_what_it_is_for():
     names = [found.name for found in pkgutil.walk_packages(hetrlhf.__path__, "hetrlhf.")]
     assert [name for name in names if not importlib.import_module(name).__doc__] == []
+
+
+def test_the_quickstart_personalises_on_its_real_backbone(tmp_path, monkeypatch, capsys):
+    try:
+        huggingface_hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "config.json")
+    except OSError:
+        pytest.skip("the pretrained backbone cannot be downloaded")
+    monkeypatch.chdir(tmp_path)
+    assert main(["fit", "--config", "conf/quickstart.yaml"]) == 0
+    printed = capsys.readouterr().out
+    accuracy = {
+        name: float(value) for name, value in re.findall(r"(pooled|personalised) +([\d.]+)%", printed)
+    }
+    assert accuracy["personalised"] > accuracy["pooled"] + 5
+    assert printed.splitlines()[-1].split()[:2] == ["hetrlhf", "compare"]

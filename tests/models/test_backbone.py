@@ -1,3 +1,4 @@
+import functools
 import logging
 
 import pytest
@@ -123,3 +124,22 @@ def test_a_frozen_encoder_embeds_the_response_alone(tiny_model):
 def test_a_folder_without_a_model_is_named(tmp_path):
     with pytest.raises(InputError, match=f"backbone {tmp_path}: cannot be loaded"):
         Backbone(BackboneConfig(str(tmp_path)))
+
+
+@pytest.mark.parametrize("frozen", [0.5, 1])
+def test_passes_side_by_side_match_stock_transformers(tiny_model, empty_cache, monkeypatch, request, frozen):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    backbone = Backbone(BackboneConfig(tiny_model(), frozen, pooling="last", pass_tokens=64))
+    items = backbone.text.encode(FEEDBACK)
+    if frozen < 1:
+        backbone.look_ahead([items])
+        monkeypatch.setattr(Passes, "trunk", lambda *_: pytest.fail("the frozen layers ran again"))
+    expected = one_at_a_time(tiny_model(), items)[1]
+    torch.testing.assert_close(backbone.represent(FEEDBACK).features, expected, atol=1e-4, rtol=1e-4)
+    assert torch.get_num_threads() == 2
+    # The workers see the weights as they are now, not as they were when the workers began.
+    backbone.model.norm.weight.data *= 2
+    if frozen == 1:
+        del backbone.cache
+    torch.testing.assert_close(backbone.represent(FEEDBACK).features, 2 * expected, atol=1e-4, rtol=1e-4)

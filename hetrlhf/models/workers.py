@@ -1,0 +1,60 @@
+"""Independent passes side by side on a CPU.
+
+A pass is thousands of small operations, and cores that share one wait for each other after every one. Giving
+each core a pass of its own is about a quarter faster.
+"""
+
+import copy
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from hetrlhf.models.packing import Pack
+from hetrlhf.models.passes import Passes
+
+_MOST_WORKERS = 4  # each holds a pass's activations
+
+
+class Workers:
+    """Runs gradient-free passes. Threads share weights but not modules, which a pass rewires."""
+
+    def __init__(self, passes: Passes) -> None:
+        self.passes = passes
+        self._twins: dict[int, Passes] = {}
+
+    @property
+    def available(self) -> bool:
+        return self.passes.model.device.type == "cpu" and torch.get_num_threads() > 1
+
+    def map(self, run: Callable[[Passes, Pack], Tensor | None], packs: list[Pack]) -> Iterator:
+        """`run` on each pack, in order."""
+
+        @torch.no_grad()
+        def on_own_twin(pack: Pack) -> Tensor | None:
+            if (thread := threading.get_ident()) not in self._twins:
+                weights = chain(self.passes.model.parameters(), self.passes.model.buffers())
+                self._twins[thread] = copy.deepcopy(self.passes, {id(tensor): tensor for tensor in weights})
+            return run(self._twins[thread], pack)
+
+        return _pool(torch.get_num_threads(), os.getpid()).map(on_own_twin, packs)
+
+
+@cache
+def _pool(cores: int, _process: int) -> ThreadPoolExecutor:
+    workers = min(cores, _MOST_WORKERS)
+    pool, everyone = ThreadPoolExecutor(workers), threading.Barrier(workers)
+
+    def take_share(_: int) -> None:
+        torch.get_num_threads()  # or the thread's first operation would reset the count
+        torch.set_num_threads(cores // workers)
+        everyone.wait()
+
+    list(pool.map(take_share, range(workers)))
+    torch.set_num_threads(cores)  # it is also the default for later threads
+    return pool
