@@ -60,7 +60,7 @@ def main() -> None:
         at_zeros[name].append(abs(found[abs(expected) <= SMALLEST]).max(initial=0))
     for name, worst in errors.items():
         print(
-            f"{name:24} {len(worst):4} cases: {np.max(worst):.1e}; a true 0 is at most {np.max(at_zeros[name]):.0e}"
+            f"{name:24} {len(worst):4} cases: {np.max(worst):.1e}; zeros within {np.max(at_zeros[name]):.0e}"
         )
 
 

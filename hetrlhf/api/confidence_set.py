@@ -61,5 +61,5 @@ def confidence_set(
     if kind == "likelihood_ratio":
         return fit_likelihood_ratio_set(loss, level, bound)
     centre = model.head.weights()[index].detach()
-    settings = {"members": len(model.members), "level": level, "bound": bound} | paper
+    settings: dict[str, Any] = {"members": len(model.members), "level": level, "bound": bound} | paper
     return paper_ellipsoid(loss.features[:, 0], centre, **settings)

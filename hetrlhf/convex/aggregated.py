@@ -127,6 +127,8 @@ def _bounds(
     centred = centred.flatten(0, 1)
     rewards = centred @ torch.stack([each.centre for each in sets]).T
     share = member_shares(weights, rewards)
+    if (share > 0).sum() == 1:  # every alpha then gives that member's reward, and at 0 the bound is exact
+        alpha = 0
     lower = torch.stack([each.lowest(centred) for each in sets], -1)
     upper = -torch.stack([each.lowest(-centred) for each in sets], -1)
 

@@ -84,7 +84,10 @@ def _from_shares(log_p: Tensor, log_q: Tensor, alpha: float) -> Tensor:
     leader_move = (without_leader - log_mean + rescale).where(alive, 0)
 
     # A cost is quadratic in shares so small that they would underflow: lift them, and lower the result.
-    lift = (_LINEAR_LOG_SHARE - log_share.detach().amax(-1, keepdim=True)).clamp(min=0).nan_to_num(posinf=0)
+    # A sole veto is the whole of its answer's sum.
+    whole = leads & ~alive & (without_leader > -torch.inf)
+    largest_share = log_share.detach().masked_fill(whole, 0).amax(-1, keepdim=True)
+    lift = (_LINEAR_LOG_SHARE - largest_share).clamp(min=0).nan_to_num(posinf=0)
     follower_move = (-(log_share + lift).masked_fill(leads, -torch.inf).exp()).log1p() / alpha
     log_means = torch.where(leads, without_leader, log_mean + follower_move - rescale)
     log_rest = log_means.log_softmax(-1)

@@ -31,7 +31,9 @@ def as_distributions(feedback: Feedback) -> Feedback:
     if (wrong := negative | ~(misfit <= SUM_TOLERANCE)).any():
         record = _earliest(feedback, wrong)
         cause = (
-            "has a negative probability" if negative[record] else f"sums to {totals[record]:g}, not 1 or 100"
+            "has a negative probability"
+            if (feedback.values[record] < 0).any()
+            else f"sums to {totals[record]:g}, not 1 or 100"
         )
         others = f" ({wrong.sum() - 1:,} more are not either)" if wrong.sum() > 1 else ""
         raise _error(feedback, record, f"is no distribution{others}: it {cause}")

@@ -1,5 +1,6 @@
 """What training records say about each member's weights, with the basis frozen."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from hetrlhf.convex.ellipsoid import Ellipsoid
 from hetrlhf.convex.likelihood import HeadLoss, ScoreLoss, score_derivatives, weak_ridge
-from hetrlhf.feedback.records import Feedback, group_indices
+from hetrlhf.feedback.records import PADDING, Feedback, group_indices
 from hetrlhf.functional.likelihoods import comparison_loss
 from hetrlhf.models.bayesian.pairs import Pairs
 from hetrlhf.models.head import POPULATION, Representation
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _CHUNK = 4096
 _STORED_FLOATS = 2**22
+_BATCH_FLOATS = 2**19
 _NEWTON_PASSES = 6
 _SETTLED = 0.5  # standard errors: one more full step from here lands on the minimum
 
@@ -50,13 +52,13 @@ class Evidence:
             pairs, self.member = pairs[member != POPULATION], member[member != POPULATION]
             self.items, self.target, self.weight = pairs.items, pairs.win.double(), pairs.weight.double()
             precision = torch.ones(members).double()
-        self.chunks = torch.arange(len(self.member)).split(_CHUNK)
+        self.chunks = torch.arange(len(self.member)).split(max(_BATCH_FLOATS // self.basis.shape[1], 1))
         energy = sum(float(self.differences(chunk).square().sum()) for chunk in self.chunks)
         self.ridge = weak_ridge(energy / max(len(self.member), 1)) * precision
 
     def differences(self, records: Tensor) -> Tensor:
-        """[records] -> [records, k]."""
-        first, second = self.items[records].T
+        """[...] -> [..., k]."""
+        first, second = self.items[records].unbind(-1)
         return (self.basis[first] - self.basis[second]).double()
 
     def loss(self, records: Tensor | slice) -> ScoreLoss:
@@ -120,30 +122,29 @@ class Curvature:
             torch.zeros(members),
         )
         centres = weights.detach() * (labels > 0)[:, None]
-        unsettled = {
-            int(evidence.member[own[0]]): own
-            for own in map(torch.from_numpy, group_indices(evidence.member.numpy()))
-        }
+        unsettled = labels > 0
         for passes_left in reversed(range(_NEWTON_PASSES)):
             margins, steps = evidence.margins(centres), torch.zeros_like(centres)
             slope, bend = score_derivatives(evidence.loss(slice(None)), margins)
-            root = bend[..., 0].clamp(min=0).sqrt()
-            for member, records in unsettled.items():
-                ridge = evidence.ridge[member]
-                gradient, own_values, own_axes = _expand(evidence, records, slope, root)
-                gradient += ridge * centres[member]
-                step = (
-                    (own_axes @ gradient * own_values / (own_values + ridge)) @ own_axes - gradient
-                ) / ridge
-                steps[member], slack[member] = step, (gradient @ step).abs().sqrt()
-                kept = min(rank, len(own_values))
-                axes[member], values[member] = 0, 0
-                axes[member, :kept], values[member, :kept] = own_axes[:kept], own_values[:kept]
-            settled = slack < _SETTLED
-            sizes = evidence.best_step_sizes(centres, steps, margins) if passes_left else 0 * slack
-            centres += steps * sizes.masked_fill(settled, 1)[:, None]
-            slack[settled] = 0
-            if not (unsettled := {member: own for member, own in unsettled.items() if not settled[member]}):
+            for batch, records in _batches(evidence.member, labels, unsettled, width):
+                ridge = evidence.ridge[batch, None]
+                gradient, own_values, own_axes = _expand(evidence, records, slope[:, 0], bend[:, 0, 0])
+                gradient += ridge * centres[batch]
+                damped = (own_axes @ gradient[..., None])[..., 0] * own_values / (own_values + ridge)
+                step = ((damped[:, None] @ own_axes)[:, 0] - gradient) / ridge
+                steps[batch], slack[batch] = step.float(), (gradient * step).sum(-1).abs().sqrt().float()
+                kept = min(rank, own_values.shape[1])
+                axes[batch, :kept], values[batch, :kept] = (
+                    own_axes[:, :kept].float(),
+                    own_values[:, :kept].float(),
+                )
+            unsettled = slack > _SETTLED
+            sizes = (
+                evidence.best_step_sizes(centres, steps, margins) if passes_left and unsettled.any() else 0
+            )
+            centres += steps * torch.where(unsettled, sizes, 1)[:, None]
+            slack *= unsettled
+            if not unsettled.any():
                 break
         return cls(centres, axes, values, evidence.ridge, labels, slack)
 
@@ -168,19 +169,31 @@ class Curvature:
         )
 
 
+def _batches(member: Tensor, labels: Tensor, chosen: Tensor, width: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """The `chosen` members [batch] in batches of like size, with their records [batch, most], padded."""
+    order, starts = member.argsort(stable=True), labels.cumsum(0) - labels
+    members = chosen.nonzero()[:, 0]
+    for alike in group_indices((2 * labels[members].log2()).ceil().numpy()):
+        slots = torch.arange(int(labels[members[alike]].max()))
+        for batch in members[alike].split(max(_BATCH_FLOATS // (len(slots) * width), 1)):
+            records = order[(starts[batch, None] + slots).clamp(max=len(order) - 1)]
+            yield batch, records.where(slots < labels[batch, None], PADDING)
+
+
 def _expand(
-    evidence: Evidence, records: Tensor, slope: Tensor, root: Tensor
+    evidence: Evidence, records: Tensor, slope: Tensor, bend: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Some records' gradient [k], and their Hessian's eigenvalues [r] and axes [r, k], largest first."""
+    """Gradients [batch, k], and Hessians as eigenvalues [batch, r] and axes [batch, r, k], largest first."""
     width = evidence.basis.shape[1]
-    few = len(records) < width  # then the records x records matrix is the smaller one to decompose
-    gradient, gram = torch.zeros(width).double(), torch.zeros(()).double()
-    for chunk in records.split(max(_CHUNK, width)):
-        rows = evidence.differences(chunk)
-        gradient += slope[chunk, 0] @ rows
-        rows *= root[chunk]
-        gram = gram + (rows @ rows.T if few else rows.T @ rows)
+    few = records.shape[1] < width  # then the records x records matrix is the smaller one to decompose
+    gradient, gram = torch.zeros(len(records), width).double(), torch.zeros(()).double()
+    for chunk in records.split(max(_CHUNK, width), dim=1):
+        rows, real = evidence.differences(chunk), chunk != PADDING
+        gradient += ((slope[chunk] * real)[:, None] @ rows)[:, 0]
+        rows *= (bend[chunk].clamp(min=0).sqrt() * real)[..., None]
+        gram = gram + (rows @ rows.mT if few else rows.mT @ rows)
     values, vectors = torch.linalg.eigh(gram)
-    kept = values > 1e-9 * values[-1]
-    values, vectors = values[kept].flip(0), vectors.T[kept].flip(0)
-    return gradient, values, vectors @ rows / values.sqrt()[:, None] if few else vectors
+    values, vectors = values.flip(-1), vectors.mT.flip(-2)
+    kept = values > 1e-9 * values[:, :1]
+    axes = (vectors * values.rsqrt()[..., None]).where(kept[..., None], 0) @ rows if few else vectors
+    return gradient, values * kept, axes

@@ -61,11 +61,11 @@ def reward_intervals(
         # The population's reward is the members' mean, and its error is at most their errors' mean.
         shares = model.member_weights().tolist() if whose == POPULATION else None
         parts = enumerate(shares) if shares else [(whose, 1.0)]
-        reach = sum(
+        reaches = sum(
             share * _reach(_curvature(model).ellipsoid(each, quantile), weights[each], own)
             for each, share in parts
         )
-        limits[rows] = ((own + model.mean_basis) @ weights[whose])[:, None] + reach
+        limits[rows] = ((own + model.mean_basis) @ weights[whose])[:, None] + reaches
     return limits
 
 

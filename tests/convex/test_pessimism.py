@@ -98,7 +98,7 @@ def test_a_singular_set_needs_its_ball():
     with pytest.raises(InputError, match="unbounded"):
         pessimistic_policy(flat, FEATURES)
     bounded = replace(flat, bound=2)
-    direct = aggregated_pessimistic_policy([bounded], FEATURES, 0)
+    direct = aggregated_pessimistic_policy([bounded], FEATURES, -2)  # one member: alpha is moot
     assert pessimistic_policy(bounded, FEATURES).value == pytest.approx(direct.value, abs=3e-6)
 
 

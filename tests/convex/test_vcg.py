@@ -50,6 +50,13 @@ def test_costs_match_the_definition_in_high_precision(alpha):
         assert (found[zero] < np.log(1e-25)).all()
 
 
+def test_a_veto_is_priced_in_full_though_its_member_moves_nothing_else():
+    profile = np.array([[0.05, 0.95], [0.9, 0.1], [1.0, 0.0]])
+    with mpmath.workdps(200):
+        *_, expected = exact.costs(profile, -30)
+    assert vcg_costs(torch.tensor(profile), -30)[2] == pytest.approx(float(expected), rel=1e-9)
+
+
 @pytest.mark.parametrize("alpha", exact.ALPHAS)
 def test_float32_costs_and_gradients_are_finite_where_they_fit(alpha):
     generator = np.random.default_rng(0)

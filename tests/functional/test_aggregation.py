@@ -172,3 +172,10 @@ def test_anchoring_removes_offsets():
     rewards = tensor([1, 10], [3, 30], [100, 100])
     anchored = anchor_rewards(rewards + tensor(7, -4), reference=tensor(3, 1, 0))
     torch.testing.assert_close(anchored, rewards - tensor(1.5, 15))
+
+
+@pytest.mark.parametrize("alpha", exact.ALPHAS)
+def test_the_float32_gradient_of_prime_is_its_exponential(alpha):
+    rewards = (torch.tensor([80.0, 1, -1e4]) / (alpha if abs(alpha) > 1e-3 else 1)).requires_grad_()
+    aggregate_rewards_prime(rewards, alpha).backward()
+    torch.testing.assert_close(rewards.grad, ((alpha * rewards.detach().double()).exp() / 3).float())

@@ -84,3 +84,14 @@ def test_theorem_4_2_fails_as_printed():
 def test_what_is_no_profile_is_refused(opinions):
     with pytest.raises(InputError, match="opinions must"):
         pool_opinions(torch.tensor(opinions), 1)
+
+
+@pytest.mark.parametrize("alpha", [alpha for alpha in exact.ALPHAS if abs(alpha) < 100])
+def test_float32_divergences_have_finite_gradients_with_zeros_and_ties(alpha):
+    p = torch.tensor([[0.5, 0.5, 0], [0.2, 0.3, 0.5], [0.5, 0.5, 0]], requires_grad=True)
+    q = torch.tensor([[0.4, 0.6, 0], [0.2, 0.3, 0.5], [0.2, 0.3, 0.5]], requires_grad=True)
+    found = divergence(p, q, alpha)
+    found[found.isfinite()].sum().backward()
+    assert found.isfinite().tolist() == [True, True, alpha > 0]
+    assert p.grad[:2].isfinite().all() and q.grad[:2].isfinite().all()
+    assert alpha <= 0 or (p.grad.isfinite().all() and q.grad.isfinite().all())

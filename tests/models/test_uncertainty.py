@@ -42,6 +42,7 @@ def interval_coverage(model, truth, level):
 
 def test_the_stored_set_is_the_one_fitted_from_the_comparisons(population):
     _, representation, feedback = population
+    feedback = feedback.select(np.arange(len(feedback)) % 200 >= 3 * feedback.annotator)  # uneven counts
     model = model_of(LinearHead(4, MEMBERS), representation, feedback)
     own = feedback.select(feedback.annotator == 7)
     basis = model.head.basis(representation)
