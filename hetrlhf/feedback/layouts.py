@@ -41,7 +41,11 @@ def layout_of(table: Table, responses_only: bool) -> tuple[Kind, tuple[str, ...]
         conversations = not isinstance(table.columns.get("chosen", [""])[0], str)
         kind, responses, needed = "comparisons", CHOSEN_REJECTED, [] if conversations else ["prompt"]
     elif present & set(A_OR_B):
-        kind, responses, needed = "comparisons", A_OR_B, ["prompt", "choice"]
+        kind, responses, needed = (
+            "comparisons",
+            A_OR_B,
+            ["prompt"] if responses_only else ["prompt", "choice"],
+        )
     elif "rank" in present and not responses_only:
         kind, responses, needed = "rankings", RESPONSE, ["prompt", "annotator"]
     elif "probability" in present and not responses_only:

@@ -49,7 +49,8 @@ def read_feedback(
         source: a file, folder, address, hub name, Dataset, DataFrame, list of rows, or `Feedback`.
         columns: our column names mapped to the table's, such as `{"annotator": "worker_id"}`.
         axes: the rating columns; by default, the numeric columns that are not ids or times.
-        responses_only: read each `response` row alone, ignoring ranks, ratings and probabilities.
+        responses_only: read each `response` row alone, ignoring ranks, ratings and probabilities, and
+            pairs without a `choice` as ties.
     """
     if isinstance(source, Feedback):
         return source
@@ -123,7 +124,7 @@ class _Rows:
 
     def _values(self, table: Table, kind: Kind, response_columns: tuple[str, ...]) -> dict[str, np.ndarray]:
         if response_columns == layouts.A_OR_B:
-            return {"win": np.array(cells.convert(table, "choice", _CHOICE))}
+            return {"win": np.array(_optional(table, "choice", _CHOICE, 0.5))}
         if kind == "comparisons":
             return {"win": np.ones(len(table))}
         if kind in _VALUE_COLUMN:

@@ -40,6 +40,6 @@ class AxesReward(RewardModule):
         )
 
     def finish(self, working: RewardModel, representation: Representation, training: Feedback) -> RewardModel:
-        if self.refits():
+        if working.backbone.fully_frozen:
             cast(AxesHead, working.head).solve(representation, training)
         return working

@@ -66,9 +66,9 @@ class RewardModule(StepInParts):
         """The model to keep. `working` has a copy of the trained head, on the CPU."""
         raise NotImplementedError
 
-    def refits(self) -> bool:
-        """Whether `finish` fits anything, and so needs features from the final weights."""
-        return self.working.backbone.fully_frozen
+    def needs_final_features(self) -> bool:
+        """Whether to encode the training texts again with the final weights, for `finish` and the anchors."""
+        return True
 
     def check(self, feedback: Feedback) -> None:
         """Refuse unsuitable feedback. It runs before the backbone loads."""
@@ -87,7 +87,7 @@ class RewardModule(StepInParts):
     def reward_model(self) -> RewardModel:
         """The finished model, as `hetrlhf.load` will give it."""
         if not self._finished:
-            representation, training = self.training_features()
+            representation, training = self.training_features(fresh=self.needs_final_features())
             working = self.working
             head = copy.deepcopy(working.head).cpu()
             copied = RewardModel(
@@ -99,11 +99,11 @@ class RewardModule(StepInParts):
             self._finished, self._finished_lookup = [model], model.member_lookup(self.data.feedback)
         return self._finished[0]
 
-    def training_features(self) -> tuple[Representation, Feedback]:
+    def training_features(self, fresh: bool) -> tuple[Representation, Feedback]:
         """The records trained on, renumbered, and their items' features."""
         trained = self._trained_on_any_rank().numpy()
         training = self.data.feedback.select(trained if trained.any() else self.data.feedback.split == TRAIN)
-        return self.features_of(training, fresh=self.refits()), training.compact()
+        return self.features_of(training, fresh), training.compact()
 
     def features_of(self, records: Feedback, fresh: bool = True) -> Representation:
         """For the items of `records.compact()`: from the present weights, or from when each last trained."""

@@ -19,7 +19,7 @@ def pooled_baseline(module: RewardModule) -> dict[str, dict[str, Any]]:
     }
     if not parts or module.reward_model.member_kind not in ("annotator", "cluster"):
         return {}
-    head = fit_bayesian_head(*module.training_features(), rank=0)
+    head = fit_bayesian_head(*module.training_features(fresh=True), rank=0)
     results = {}
     for name, part in parts.items():
         representation, part = module.features_of(part), part.compact()

@@ -56,9 +56,6 @@ class ClusteredReward(SharedReward):
         self._source = [shared.head]  # in a list, so that it stays on the CPU and out of checkpoints
         return shared.backbone.freeze()
 
-    def refits(self) -> bool:
-        return True
-
     def finish(self, working: RewardModel, representation: Representation, training: Feedback) -> RewardModel:
         source = (
             self._source[0] if self.shared_run else super().finish(working, representation, training).head

@@ -64,8 +64,9 @@ class PooledReward(RewardModule):
         if feedback.kind == "rankings" and self.link != "logistic":
             raise InputError(f"{feedback.source}: rankings use Plackett-Luce, which has no probit form")
 
-    def refits(self) -> bool:
-        return self.bayesian or super().refits()
+    def needs_final_features(self) -> bool:
+        # One member's anchor shifts every score alike, which is not worth a sixth of an epoch.
+        return self.bayesian or self.working.member_kind != "population"
 
     def start(self, backbone: Backbone, training: Feedback) -> RewardModel:
         return self.with_members(backbone, self.plain_head(backbone, members=1), training)

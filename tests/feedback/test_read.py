@@ -125,6 +125,13 @@ def test_columns_are_renamed_and_a_tie_is_half_a_win():
     assert feedback.responses == ["x", "y"]
 
 
+def test_pairs_need_a_choice_unless_only_their_text_is_wanted():
+    rows = [{"prompt": "p", "response_a": "x", "response_b": "y"}]
+    assert read_feedback(rows, responses_only=True).values.tolist() == [[0.5]]
+    with pytest.raises(InputError, match="missing column 'choice'"):
+        read_feedback(rows)
+
+
 def test_every_conversation_layout_gives_the_same_record():
     user, good, bad = (
         {"role": role, "content": text}

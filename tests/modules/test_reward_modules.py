@@ -182,3 +182,13 @@ def test_a_loss_that_is_not_finite_stops_the_run(tiny_model):
     module = PooledReward(BackboneConfig(tiny_model(), 0.5), OptimizerConfig(1e30, 1e30))
     with pytest.raises(InputError, match="not finite at step"):
         train(module, FeedbackDataModule(simulated_rows()))
+
+
+def test_anchors_are_mean_training_rewards_under_the_final_weights(tiny_model):
+    rows, module = simulated_rows(), plain_shared(tiny_model())
+    train(module, FeedbackDataModule(rows))
+    model = module.reward_model
+    rewards = torch.cat(
+        [model.score_members(row["prompt"], [row["chosen"], row["rejected"]]) for row in rows]
+    )
+    torch.testing.assert_close(model.anchors(), rewards.mean(0), atol=1e-5, rtol=1e-4)
