@@ -1,6 +1,6 @@
 """How often the default 95% confidence set holds the true head of a simulated annotator.
 
-python benchmarks/coverage.py [--runs 1000] [--dimensions 5 20 64]
+python benchmarks/confidence_coverage.py [--runs 1000] [--dimensions 5 20 64]
 """
 
 import argparse
