@@ -84,7 +84,9 @@ def main() -> None:
     benchmarks = {"accuracy": accuracy, "newcomers": newcomers}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmark", choices=benchmarks)
-    parser.add_argument("--data", type=Path, default=Path(__file__).parents[2] / "shared/data/comparisons")
+    parser.add_argument(
+        "--data", type=Path, default=Path(__file__).resolve().parents[2] / "shared/data/comparisons"
+    )
     parser.add_argument("--backbone", default=DEFAULT_BACKBONE)
     parser.add_argument("--out", type=Path, help="keep the reports and runs here")
     arguments = parser.parse_args()

@@ -19,6 +19,7 @@ from hetrlhf.models.clustering import ClusteredHead
 
 _TEXTS, _PAIRS, _PEOPLE = 5, 6, 10
 _RANDOM_ODDS = 10
+_FEWEST_FOR_RANDOM = 15  # with fewer, a run of bad luck is the likelier story
 _PRIOR_LABELS = 10
 _CALIBRATION_BINS = 10
 
@@ -52,7 +53,7 @@ def calibration(held: HeldOut, model: str) -> list[dict[str, float]]:
     """Mean confidence and accuracy in bins that hold equally many comparisons."""
     confidence, correct = 0.5 + np.abs(held.predictions[model] - 0.5), held.correct(model)
     bins = np.array_split(
-        confidence.argsort(kind="stable"), np.clip(len(correct) // 50, 1, _CALIBRATION_BINS)
+        confidence.argsort(kind="stable"), np.clip(len(correct) // 100, 1, _CALIBRATION_BINS)
     )
     return [
         {
@@ -68,7 +69,9 @@ def worst_served(held: HeldOut) -> list[dict[str, Any]]:
     """Annotators by the pooled model's accuracy, shrunk so that a few unlucky labels do not lead the list."""
     weight, correct = Pairs.of(held.pairs).weight.numpy(), held.correct("pooled")
     shortfall = _by_annotator(held, weight * (correct - correct.mean()))
-    return _people(held, shortfall / (_by_annotator(held, weight) + _PRIOR_LABELS), below=0)[:_PEOPLE]
+    return _people(
+        held, shortfall / (_by_annotator(held, weight) + _PRIOR_LABELS), below=0, fewest=FEWEST_RECORDS
+    )[:_PEOPLE]
 
 
 def look_random(held: HeldOut) -> list[dict[str, Any]]:
@@ -80,7 +83,7 @@ def look_random(held: HeldOut) -> list[dict[str, Any]]:
     typical = float(np.clip(correct.mean(), 0.5, 0.99))
     odds = correct * math.log(2 * typical) + (1 - correct) * math.log(2 * (1 - typical))
     evidence = _by_annotator(held, Pairs.of(held.pairs).weight.numpy() * odds)
-    return _people(held, evidence, below=-math.log(_RANDOM_ODDS))
+    return _people(held, evidence, below=-math.log(_RANDOM_ODDS), fewest=_FEWEST_FOR_RANDOM)
 
 
 def favourite_texts(head: ClusteredHead, basis: Tensor, feedback: Feedback) -> list[list[dict[str, Any]]]:
@@ -126,8 +129,8 @@ def _by_annotator(held: HeldOut, values: np.ndarray) -> np.ndarray:
     return np.bincount(held.pairs.annotator[named], values[named], len(held.pairs.annotators))
 
 
-def _people(held: HeldOut, score: np.ndarray, below: float) -> list[dict[str, Any]]:
-    """Those with enough held-out labels and a `score` [annotators] under `below`, lowest first."""
+def _people(held: HeldOut, score: np.ndarray, below: float, fewest: int) -> list[dict[str, Any]]:
+    """Those with `fewest` held-out labels or more and a `score` [annotators] under `below`, lowest first."""
     counts = _by_annotator(held, np.ones(len(held.pairs)))
     pooled, personal = (_by_annotator(held, held.correct(model)) for model in ("pooled", "shared"))
     return [
@@ -138,7 +141,7 @@ def _people(held: HeldOut, score: np.ndarray, below: float) -> list[dict[str, An
             "personal_accuracy": float(personal[at] / counts[at]),
         }
         for at in score.argsort(kind="stable")
-        if score[at] < below and counts[at] >= FEWEST_RECORDS
+        if score[at] < below and counts[at] >= fewest
     ]
 
 

@@ -65,8 +65,10 @@ def cross_validate(
     Unless `complete`, only the models that decide whether annotators disagree are fitted.
     """
     found: dict[str, list[np.ndarray]] = defaultdict(list)
-    # Pairs are made before the split, and found again by their rows, so that all folds share one table.
-    pairs, indices, familiar = feedback.pairs(), [], []
+    indices: list[np.ndarray] = []
+    familiar: list[np.ndarray] = []
+    # Rankings are split whole; their pairs are then found by their rows.
+    pairs = feedback.pairs()
     masks = folds(feedback, FOLDS, seed)
     for train, held in tqdm(masks, desc="Validating", total=FOLDS, unit="fold", leave=False, disable=None):
         trained, at = (

@@ -100,9 +100,11 @@ def in_words(verdict: Verdict, held: HeldOut) -> list[str]:
 
 
 def _about_clusters(clusters: int, held: HeldOut) -> str:
+    if clusters == len(held.pairs.annotators):
+        return f"No two of the {clusters} are alike enough to share a cluster."
     shortfall = held.losses(clustered_name(clusters)) - held.losses("shared")
     if gain_over_judgments(shortfall, held.pairs).p >= LEVEL:
-        return f"They fall into {clusters} clusters, which predict them as well as a head for each person."
+        return f"They fall into {clusters} clusters, which predict about as well as a head for each person."
     return (
         f"They differ by degrees rather than in camps: {clusters} clusters summarise them, but a head for "
         "each person predicts better."

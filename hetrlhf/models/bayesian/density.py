@@ -71,7 +71,7 @@ class Density:
         items, members, columns = len(features), int(pairs.member.max()) + 1, rank + 1
         self.group = torch.arange(len(groups)).repeat_interleave(torch.tensor(groups))
         self.membership = one_hot(self.group, len(groups) + 1).T.float()
-        self.shapes = [(sum(groups), columns), (texts, columns), (members, columns)]
+        self.shapes: list[tuple[int, ...]] = [(sum(groups), columns), (texts, columns), (members, columns)]
         self.shapes += [(len(groups) + 1, columns), (1,)]
         self.sizes = [math.prod(shape) for shape in self.shapes]
         deviations = _DEVIATION_SCALE / torch.arange(1.0, columns)

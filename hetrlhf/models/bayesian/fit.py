@@ -28,8 +28,8 @@ def fit_bayesian_head(
 ) -> BayesianHead:
     """Fit to every record of `feedback`; `representation` has a row for each of its items.
 
-    Member i is `feedback.annotators[i]`. `rank` bounds the directions of disagreement: None leaves it to
-    the data, and 0 pools everyone into one member.
+    Member i is `feedback.annotators[i]`. `rank` bounds the directions of disagreement, besides how
+    closely each follows the population: None leaves it to the data, and 0 pools everyone into one member.
     """
     training = Training(representation, feedback)
     return training.pooled(seed=seed) if rank == 0 else training.personal(rank, seed=seed)
@@ -98,7 +98,7 @@ class Training:
         named = active < members
         anonymous = counts[~named].sum() / counts.sum()
         shares = torch.where(named, (1 - anonymous) / named.sum().clamp(min=1), anonymous)
-        mixes, deviations, spread = self._directions(draws, shares, max(rank + 1, 1) if several else 0)
+        mixes, deviations, spread = self._directions(draws, shares, rank + 1 if several else 0)
         head = self.head(members, mixes.shape[-1])
         self._set_basis(head, draws, mixes)
         head.means[:, 0] = 1
