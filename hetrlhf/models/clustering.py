@@ -114,9 +114,13 @@ def fit_clusters(
         fit, shares = log_likelihood(), assignment.mean(1)
         each = (fit + shares.log()[:, None]).logsumexp(-1) if soft else (assignment * fit).sum(-1)
         objective, best = (each.sum(-1) - penalty()).max(0)
-        head.own.copy_(within_ball(free[best], bound))
-        head.shares.copy_(shares[best])
-    return Clustering(head, assignment[best], float(objective), torch.stack(history)[:, best])
+        # Restarts tie with their labels permuted, so number the clusters by size, then by first annotator.
+        labels = assignment[best].argmax(-1).tolist()
+        order = torch.tensor(sorted(range(clusters), key=lambda c: (-labels.count(c), labels.index(c))))
+        head.own.copy_(within_ball(free[best, order], bound))
+        head.shares.copy_(shares[best, order])
+    renumbered = order.argsort()[torch.stack(history)[:, best]]
+    return Clustering(head, assignment[best][:, order], float(objective), renumbered)
 
 
 def _far_apart(points: Tensor, count: int, generator: torch.Generator) -> Tensor:
