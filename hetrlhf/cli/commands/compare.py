@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--attributes", metavar="TABLE", help="a row for each annotator, to describe clusters"
     )
-    parser.add_argument("--pooling", choices=("last", "mean"), help="default: mean for an encoder, else last")
+    parser.add_argument("--pooling", choices=("last", "mean"), help="over the response (default: mean)")
     parser.add_argument("--seed", type=int, default=0, help="for the folds and the sampler (default: 0)")
     options.add_columns(parser)
     options.add_precision(parser)
