@@ -70,13 +70,9 @@ def compare(
 
 
 def _frozen_backbone(name: str, pooling: Literal["last", "mean"] | None, precision: Precision) -> "Backbone":
-    import torch
-
     from hetrlhf.models.backbone import Backbone
 
-    backbone = Backbone(BackboneConfig(name, frozen=1, pooling=pooling))
-    backbone.compute_in(torch.bfloat16 if precision == "bf16" else torch.float32)
-    return backbone.to("cuda" if torch.cuda.is_available() else "cpu")
+    return Backbone(BackboneConfig(name, frozen=1, pooling=pooling)).place(precision)
 
 
 def _encode(backbone: "Backbone", feedback: Feedback) -> tuple["Representation", Feedback]:

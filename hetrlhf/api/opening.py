@@ -2,9 +2,10 @@
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from hetrlhf.feedback.records import Feedback
+from hetrlhf.models.config import Precision
 from hetrlhf.runs.manifest import read_manifest
 
 if TYPE_CHECKING:
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Run: TypeAlias = "str | Path | RewardModel"
-Precision = Literal["fp32", "bf16"]
 
 
 def open_run(run: Run, precision: Precision = "fp32") -> "RewardModel":

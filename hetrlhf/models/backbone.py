@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models import pretrained, verify
 from hetrlhf.models.cache import StateCache, raw_bytes
-from hetrlhf.models.config import BackboneConfig
+from hetrlhf.models.config import BackboneConfig, Precision
 from hetrlhf.models.head import Representation
 from hetrlhf.models.overlap import word_overlap
 from hetrlhf.models.packing import Pack, make_packs
@@ -112,6 +112,11 @@ class Backbone(nn.Module):
         self.workers = Workers(self.passes)
         self.__dict__.pop("cache", None)
         return self
+
+    def place(self, precision: Precision, device: str | None = None) -> Self:
+        """Get ready to run outside a Trainer: on `device`, or on a GPU if there is one."""
+        dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
+        return self.compute_in(dtype).to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
     @cached_property
     def cache(self) -> StateCache | None:

@@ -5,6 +5,8 @@ from typing import Literal
 
 from hetrlhf.errors import InputError
 
+Precision = Literal["fp32", "bf16"]
+
 
 @dataclass
 class BackboneConfig:

@@ -2,21 +2,18 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Literal
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from hetrlhf.errors import InputError
 from hetrlhf.files import atomic, require_unused, write_json
 from hetrlhf.models.backbone import Backbone, BackboneConfig
+from hetrlhf.models.config import Precision
 from hetrlhf.models.evidence import Curvature
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.runs.heads import build_head
 from hetrlhf.runs.manifest import FORMAT_VERSION, MANIFEST, MODEL_FOLDER, read_manifest
-
-Precision = Literal["fp32", "bf16"]
 
 _HEAD = "head.safetensors"
 _CURVATURE = "curvature.safetensors"
@@ -58,7 +55,6 @@ def load(run: str | Path, precision: Precision = "fp32", device: str | None = No
     """
     manifest = read_manifest(run)
     folder = Path(run) / MODEL_FOLDER
-    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[precision]
     try:
         _require_inert(folder / _BACKBONE)
         head = build_head(**manifest["head"])
@@ -72,7 +68,7 @@ def load(run: str | Path, precision: Precision = "fp32", device: str | None = No
             model.curvature = Curvature(**load_file(folder / _CURVATURE))
     except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
         raise InputError(f"{run}: the run folder is damaged: {' '.join(str(error).split()):.300}") from None
-    backbone.compute_in(dtype).to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    backbone.place(precision, device)
     return model.requires_grad_(False).eval()
 
 
