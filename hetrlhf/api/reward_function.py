@@ -1,0 +1,77 @@
+"""`hetrlhf.reward_function`."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hetrlhf.api.opening import Precision, Run
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.cells import identifier
+from hetrlhf.feedback.read import read_feedback
+from hetrlhf.models.head import POPULATION
+from hetrlhf.models.reward import RewardModel
+from hetrlhf.runs.folder import load
+
+logger = logging.getLogger(__name__)
+
+
+def reward_function(
+    run: Run,
+    *,
+    member: str | None = None,
+    alpha: float | None = None,
+    precision: Precision = "fp32",
+    device: str | None = None,
+) -> "RewardFunction":
+    """Any reward run as a callable for the `reward_funcs` of TRL's GRPO and RLOO trainers.
+
+    It gives one `member`'s reward, or the members' aggregate at `alpha`. With neither, it scores as
+    `hetrlhf.score` does: by the dataset's `annotator` column, and otherwise for the population.
+    """
+    if member is not None and alpha is not None:
+        raise InputError("give a member or an alpha, not both")
+    model = load(run, precision, device) if isinstance(run, str | Path) else run
+    if not isinstance(model, RewardModel):
+        raise InputError(f"{run}: not a reward run")
+    if model is not run:
+        model.backbone.config.cache_gb = 0  # a sampled text is scored once
+    return RewardFunction(model, member, alpha)
+
+
+class RewardFunction:
+    """Not an `nn.Module`, which TRL would take for a classifier."""
+
+    def __init__(self, model: RewardModel, member: str | None, alpha: float | None) -> None:
+        self.model = model
+        self.member = None if member is None else model.member_index(member)
+        self.aggregated = None if alpha is None else model.aggregated(alpha)
+        # TRL logs a reward under this name.
+        self.__name__ = f"hetrlhf_alpha_{alpha}" if alpha is not None else f"hetrlhf_{member or 'reward'}"
+        self._warned = False
+
+    @torch.no_grad()
+    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any) -> list[float]:
+        """A reward for each prompt and completion, which are text or lists of chat messages."""
+        rows = [{"prompt": p, "response": c} for p, c in zip(prompts, completions, strict=True)]
+        feedback = read_feedback(rows)
+        representation, items = (
+            self.model.backbone.represent(feedback),
+            torch.from_numpy(feedback.items[:, 0]),
+        )
+        if self.aggregated is not None:
+            return self.aggregated(representation)[items].tolist()
+        return self.model.head(representation, items, self._members(columns.get("annotator"))).tolist()
+
+    def _members(self, annotators: Sequence[Any] | None) -> torch.Tensor:
+        if self.member is not None or annotators is None:
+            return torch.tensor(POPULATION if self.member is None else self.member)
+        names, known = [identifier(name) for name in annotators], self.model.annotators
+        if not self._warned and (unseen := set(names) - known.keys() - {None}):
+            logger.warning(
+                f"Annotators unseen in training, such as {unseen.pop()!r}, get the population's reward."
+            )
+            self._warned = True
+        return torch.tensor([known.get(name, POPULATION) for name in names])
