@@ -47,3 +47,13 @@ def rating_loss(scores: Tensor, ratings: Tensor) -> Tensor:
     rated = ~ratings.isnan()
     errors = (scores - ratings.nan_to_num()).where(rated, 0)
     return errors.square().sum(-1) / rated.sum(-1).clamp(min=1)
+
+
+def opinion_loss(scores: Tensor, opinions: Tensor) -> Tensor:
+    """-sum_k q_k log softmax(scores)_k, the expected loss of POP-DPO (Alg 7): [..., width] twice -> [...].
+
+    A NaN in `opinions` is padding.
+    """
+    offered = ~opinions.isnan()
+    log_choice = scores.where(offered, -torch.inf).log_softmax(-1)
+    return -(opinions.nan_to_num() * log_choice.where(offered, 0)).sum(-1)
