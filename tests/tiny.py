@@ -6,6 +6,7 @@ CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
+POLICIES = ("sft", "dpo", "pop_dpo", "cluster_dpo", "ppo")
 _SIZES = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4}
 _LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
 ARCHITECTURES = {
@@ -55,14 +56,14 @@ def tokenizer(encoder=False):
     )
 
 
-def build(folder, architecture="llama", seed=0, **settings):
+def build(folder, architecture="llama", seed=0, language_head=False, **settings):
     import torch
     import transformers
 
     ids = {"vocab_size": 600, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     sizes = _SIZES | ids | {"initializer_range": 0.15} | ARCHITECTURES[architecture] | settings
     torch.manual_seed(seed)
-    transformers.AutoModel.from_config(
+    (transformers.AutoModelForCausalLM if language_head else transformers.AutoModel).from_config(
         transformers.AutoConfig.for_model(architecture, **sizes)
     ).save_pretrained(folder)
     tokenizer(encoder=architecture == "bert").save_pretrained(folder)
@@ -93,10 +94,11 @@ def train(module, data, ckpt_path=None, **options):
 
 
 def fit(config, backbone, data, run_dir, resume=False, **settings):
-    """`hetrlhf.fit` on a reward config; in a setting's name, `__` stands for a dot."""
+    """`hetrlhf.fit` on a reward or policy config; in a setting's name, `__` stands for a dot."""
     import hetrlhf
 
     common = {"model.backbone.name": backbone, "data.path": data, "trainer.accelerator": "cpu"}
     common |= {"trainer.precision": "32-true", "trainer.enable_progress_bar": False}
     given = {name.replace("__", "."): value for name, value in settings.items()}
-    return hetrlhf.fit(f"conf/reward/{config}.yaml", common | given, run_dir=run_dir, resume=resume)
+    folder = "policy" if config in POLICIES else "reward"
+    return hetrlhf.fit(f"conf/{folder}/{config}.yaml", common | given, run_dir=run_dir, resume=resume)

@@ -18,10 +18,11 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from hetrlhf.api.arguments import shipped_config
 from hetrlhf.data import FeedbackDataModule
 from hetrlhf.errors import InputError
 from hetrlhf.models.backbone import fastest_dtype
-from hetrlhf.modules import RewardModule
+from hetrlhf.modules import FeedbackModule
 
 LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
 _CHECKPOINT_EVERY = timedelta(minutes=10)
@@ -50,10 +51,10 @@ class Configured(LightningCLI):
             warnings.filterwarnings("ignore", message)
         for name in ("lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).setLevel(logging.WARNING)
-        arguments = _with_shipped_configs(arguments)
+        arguments = _with_shipped_configs(_with_negative_values_joined(arguments))
         try:
             super().__init__(
-                RewardModule,
+                FeedbackModule,
                 FeedbackDataModule,
                 subclass_mode_model=True,
                 save_config_callback=None,
@@ -103,17 +104,24 @@ class Configured(LightningCLI):
         return super().instantiate_trainer(**options, callbacks=callbacks, default_root_dir=self.run_dir)
 
 
+def _with_negative_values_joined(arguments: list[str]) -> list[str]:
+    """argparse would take the -inf or -1e-3 of `--model.alpha -inf` for a flag."""
+    joined: list[str] = []
+    for argument in arguments:
+        if joined and re.fullmatch(r"--[^=]+", joined[-1]) and re.match(r"-(\.?\d|\.?inf)", argument):
+            joined[-1] += f"={argument}"
+        else:
+            joined.append(argument)
+    return joined
+
+
 def _with_shipped_configs(arguments: list[str]) -> list[str]:
     """A `conf/...` path that does not exist stands for the copy inside the package."""
     resolved = []
     for previous, argument in zip(["", *arguments], arguments, strict=False):
         flag = "--config=" if argument.startswith("--config=") else ""
         if flag or previous in ("--config", "-c"):
-            path = Path(argument.removeprefix(flag))
-            shipped = Path(__file__).parents[1] / path
-            if not path.exists() and not (path.parts[:1] == ("conf",) and shipped.exists()):
-                raise InputError(f"{path}: no such config file")
-            argument = flag + str(path if path.exists() else shipped)
+            argument = flag + str(shipped_config(argument.removeprefix(flag)))
         resolved.append(argument)
     return resolved
 

@@ -4,31 +4,66 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hetrlhf.api.opening import Precision, Run, open_run, report_reading
+import numpy as np
+
+from hetrlhf.api.opening import Precision, Run, about_run, open_run, report_reading
+from hetrlhf.api.sampling_options import PolicyRun, check_sampling, open_policy
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import SPLIT_NAMES, Feedback
 from hetrlhf.feedback.sources import Source
 from hetrlhf.files import require_output_file, write_json
-from hetrlhf.runs.manifest import read_manifest
 
 
 def evaluate(
-    run: Run,
+    run: "Run | PolicyRun",
     data: Source,
     out: str | Path | None = None,
     *,
+    reward: "Run | None" = None,
     split: str | None = None,
+    samples: int = 4,
+    max_new_tokens: int = 64,
+    seed: int = 0,
     columns: Mapping[str, str] | None = None,
-    precision: Precision = "fp32",
+    precision: Precision | None = None,
 ) -> dict[str, Any]:
-    """A reward run's metrics on feedback; also written to `out` as JSON.
+    """A reward run's metrics on feedback, or a policy's on prompts; also written to `out` as JSON.
 
     `split` is train, validation, test or all. By default it is the test rows if there are any, the
     validation rows if there are train rows beside them, and otherwise all.
+
+    A policy and its reference each give `samples` responses to a prompt. With a `reward` run, each of its
+    members gets a `reward`, a `gain` and a `win_rate` over the reference.
     """
     require_output_file(out, data)
-    about = read_manifest(run) if isinstance(run, str | Path) else vars(run)
+    about = about_run(run, expected=None)
+    if about["type"] == "reward":
+        if reward is not None:
+            raise InputError("--reward is for judging a policy, and the run to evaluate is a reward run")
+        metrics = _of_reward(run, about, data, split, columns, precision or "fp32")
+    else:
+        check_sampling(samples, max_new_tokens, None, seed)
+        split, feedback = _rows_of(read_feedback(data, columns, responses_only=True), split)
+        judge = None if reward is None else open_run(reward, precision, cached=False)
+        from hetrlhf.api.evaluate_policy import policy_metrics
+
+        prompts = [feedback.prompts[prompt] for prompt in np.unique(feedback.prompt)]
+        policy = open_policy(run, precision)  # type: ignore[arg-type]
+        metrics = {"split": split} | policy_metrics(policy, judge, prompts, samples, max_new_tokens, seed)
+    if out is not None:
+        write_json(out, metrics)
+    return metrics
+
+
+def _of_reward(
+    run: Any,
+    about: dict[str, Any],
+    data: Source,
+    split: str | None,
+    columns: Mapping[str, str] | None,
+    precision: Precision,
+) -> dict[str, Any]:
     axes = about.get("members") if about.get("member_kind") == "axis" else None
     feedback = read_feedback(data, columns, axes=axes)
     require_kind(
@@ -43,10 +78,7 @@ def evaluate(
     unseen = report_reading(model, feedback)
     metric = metric_for(feedback)
     measure(metric, model.head, model.backbone.represent(feedback), feedback, model.member_lookup(feedback))
-    metrics = {"split": split, "unseen_annotator_rows": unseen} | metric.compute()
-    if out is not None:
-        write_json(out, metrics)
-    return metrics
+    return {"split": split, "unseen_annotator_rows": unseen} | metric.compute()
 
 
 def _rows_of(feedback: Feedback, split: str | None) -> tuple[str, Feedback]:

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import orjson
 import yaml
 
+from hetrlhf.api.arguments import fit_arguments, flattened
 from hetrlhf.api.configuration import LAST_CHECKPOINT, Configured
 from hetrlhf.api.opening import report_reading
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import SPLIT_NAMES, TEST, VALIDATION
 from hetrlhf.files import atomic, require_unused, write_json
+from hetrlhf.models.policy import Policy
 from hetrlhf.models.reward import RewardModel
+from hetrlhf.modules import RewardModule
 from hetrlhf.modules.baseline import pooled_baseline
 from hetrlhf.runs.folder import save
 from hetrlhf.runs.manifest import FORMAT_VERSION, MODEL_FOLDER
@@ -25,7 +27,7 @@ _CONFIG = "config.yaml"
 @dataclass(frozen=True)
 class FitResult:
     run_dir: Path
-    model: RewardModel
+    model: RewardModel | Policy
     metrics: dict[str, Any]
     data_path: str | None
     is_main_process: bool
@@ -39,11 +41,8 @@ def fit(
     resume: bool = False,
 ) -> FitResult:
     """Train as `hetrlhf fit` does. `settings` override the configs: `{"data.path": "votes.csv"}`."""
-    arguments = [f"--config={path}" for path in ([config] if isinstance(config, str | Path) else config)]
-    for name, value in {**(settings or {}), **({"run_dir": run_dir} if run_dir else {})}.items():
-        arguments.append(
-            f"--{name}={value if isinstance(value, str | Path) else orjson.dumps(value).decode()}"
-        )
+    configs = [config] if isinstance(config, str | Path) else config
+    arguments = fit_arguments(configs, {**(settings or {}), **({"run_dir": run_dir} if run_dir else {})})
     return fit_from_arguments([*arguments, "--resume"] if resume else arguments)
 
 
@@ -69,15 +68,18 @@ def fit_from_arguments(arguments: list[str]) -> FitResult:
     trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
 
     metrics = {"format_version": FORMAT_VERSION, **module.counts, "steps": trainer.global_step}
-    model = module.reward_model
+    model = module.finished_model
     _write_model(model, run_dir, trainer.is_global_zero)
     for split, run_split in ((VALIDATION, trainer.validate), (TEST, trainer.test)):
         if data.has(split):
             run_split(module, datamodule=data, verbose=False)
         if results := module.results.get(SPLIT_NAMES[split]):
-            results["unseen_annotator_rows"] = report_reading(model, data.feedback.part(split), notes=False)
+            if isinstance(model, RewardModel):
+                results["unseen_annotator_rows"] = report_reading(
+                    model, data.feedback.part(split), notes=False
+                )
             metrics[SPLIT_NAMES[split]] = results
-    for name, baseline in pooled_baseline(module).items():
+    for name, baseline in (pooled_baseline(module) if isinstance(module, RewardModule) else {}).items():
         metrics[name]["pooled"] = baseline
     metrics["notes"] = data.feedback.notes
     if trainer.is_global_zero:
@@ -85,7 +87,7 @@ def fit_from_arguments(arguments: list[str]) -> FitResult:
     return FitResult(run_dir, model, metrics, data.path, trainer.is_global_zero)
 
 
-def _write_model(model: RewardModel, run_dir: Path, writes: bool) -> None:
+def _write_model(model: RewardModel | Policy, run_dir: Path, writes: bool) -> None:
     """A resumed run may have finished before; its old model goes only once the new one is whole."""
     if not writes:
         return
@@ -100,7 +102,7 @@ def _write_model(model: RewardModel, run_dir: Path, writes: bool) -> None:
 
 def _require_same_experiment(saved: Path, config: str) -> None:
     """The Trainer's settings may change on resuming, to train for longer; the model's and data's may not."""
-    before, now = (_flattened(yaml.safe_load(text)) for text in (saved.read_text(), config))
+    before, now = (flattened(yaml.safe_load(text)) for text in (saved.read_text(), config))
     for name in sorted(before.keys() & now.keys()):
         if (
             name.startswith(("model.", "data.", "seed_"))
@@ -110,13 +112,3 @@ def _require_same_experiment(saved: Path, config: str) -> None:
             raise InputError(
                 f"cannot resume {saved.parent}: {name} was {before[name]}, and is now {now[name]}"
             )
-
-
-def _flattened(value: Any, name: str = "") -> dict[str, Any]:
-    if not isinstance(value, dict):
-        return {name.removeprefix(".").replace(".init_args", ""): value}
-    return {
-        key: leaf
-        for part, inner in value.items()
-        for key, leaf in _flattened(inner, f"{name}.{part}").items()
-    }

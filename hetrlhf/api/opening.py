@@ -2,8 +2,9 @@
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.config import Precision
 from hetrlhf.runs.manifest import read_manifest
@@ -16,14 +17,26 @@ logger = logging.getLogger(__name__)
 Run: TypeAlias = "str | Path | RewardModel"
 
 
-def open_run(run: Run, precision: Precision = "fp32") -> "RewardModel":
-    """A run folder's model, or a model that is already loaded."""
+def about_run(run: Any, expected: Literal["reward", "policy"] | None = "reward") -> dict[str, Any]:
+    """A run's `type`, `members`, `annotators` and so on, without loading it; or a loaded model's."""
+    if isinstance(run, str | Path):
+        return read_manifest(run, expected)
+    kind = "reward" if hasattr(run, "head") else "policy"
+    if expected not in (None, kind):
+        raise InputError(f"a {expected} is needed here, and this model is a {kind}")
+    return vars(run) | {"type": kind}
+
+
+def open_run(run: Run, precision: Precision | None = "fp32", cached: bool = True) -> "RewardModel":
+    """A reward run's model, or one that is already loaded. `cached` is for texts that may come again."""
+    about_run(run)  # a wrong folder is refused before the slow imports
     if not isinstance(run, str | Path):
         return run
-    read_manifest(run)  # a wrong folder is refused before the slow imports
     from hetrlhf.runs.folder import load
 
-    return load(run, precision)
+    model = load(run, precision)
+    model.backbone.config.cache_gb *= cached
+    return model
 
 
 def report_reading(model: "RewardModel", feedback: Feedback, notes: bool = True) -> int:

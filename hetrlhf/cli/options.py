@@ -5,8 +5,8 @@ import argparse
 import orjson
 
 
-def add_run_and_data(parser: argparse.ArgumentParser, data_help: str) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder")
+def add_run_and_data(parser: argparse.ArgumentParser, data_help: str, run_help: str = "a run folder") -> None:
+    parser.add_argument("run", metavar="RUN", help=run_help)
     parser.add_argument("data", metavar="DATA", help=data_help)
     add_columns(parser)
 
@@ -20,12 +20,20 @@ def add_columns(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_precision(parser: argparse.ArgumentParser) -> None:
+def add_sampling(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--max_new_tokens", type=int, default=64, metavar="N", help="the longest response (default: 64)"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="for the sampling (default: 0)")
+
+
+def add_precision(parser: argparse.ArgumentParser, default: str | None = "fp32") -> None:
     parser.add_argument(
         "--precision",
         choices=("fp32", "bf16"),
-        default="fp32",
-        help="bf16 is faster where the hardware has it, and good to about two digits (default: fp32)",
+        default=default,
+        help="bf16 is faster where the hardware has it, and good to about two digits "
+        f"(default: {default or 'fp32 for scores, the faster for samples'})",
     )
 
 

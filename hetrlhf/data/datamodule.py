@@ -19,6 +19,11 @@ from hetrlhf.feedback.splits import assign_splits, top_annotators
 logger = logging.getLogger(__name__)
 
 
+def run_seed() -> int:
+    """The seed of `seed_everything`, which is the same on every rank; 0 if there is none."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
 class FeedbackDataModule(LightningDataModule):
     """Reads feedback, splits it, and deals it out by prompt group."""
 
@@ -61,6 +66,8 @@ class FeedbackDataModule(LightningDataModule):
         self.top_annotators, self.balanced = top_annotators, balanced
         self.whole = False
         """Set by a module that takes all the records in one step."""
+        self.repeats = 1
+        """Set by a module that takes several training steps on each batch."""
 
     def setup(self, stage: str | None = None) -> None:
         if hasattr(self, "feedback"):
@@ -79,6 +86,16 @@ class FeedbackDataModule(LightningDataModule):
             logger.info(note)
         if feedback.kind == "ratings":
             self.leave_out(np.isnan(feedback.values).all(axis=1), "they rate no axis")
+        self.as_read = self.view
+
+    @property
+    def view(self) -> tuple[Feedback, bool, int]:
+        """All that a module may change. Each starts from `as_read`, so several can share one DataModule."""
+        return self.feedback, self.whole, self.repeats
+
+    @view.setter
+    def view(self, view: tuple[Feedback, bool, int]) -> None:
+        self.feedback, self.whole, self.repeats = view
 
     def leave_out(self, records: np.ndarray, reason: str) -> None:
         """Drop the records in a mask [records], and say so. Texts and annotators keep their numbers."""
@@ -106,7 +123,7 @@ class FeedbackDataModule(LightningDataModule):
             raise InputError(f"cannot resume: the training rows of {self.feedback.source} have changed")
 
     def train_dataloader(self) -> BatchLoader:
-        return self._loader(TRAIN, int(os.environ.get("PL_GLOBAL_SEED", 0)))
+        return self._loader(TRAIN, run_seed())
 
     def val_dataloader(self) -> BatchLoader | list:
         return self._loader(VALIDATION, None) if self.has(VALIDATION) else []
@@ -118,4 +135,6 @@ class FeedbackDataModule(LightningDataModule):
         records = np.flatnonzero(self.feedback.split == split)
         size = len(records) if self.whole else self.batch_size
         sampler = GroupSampler(self.feedback.select(records), size, seed, self.grouped or seed is None)
-        return BatchLoader(self.feedback, records, sampler, self.trainer)
+        return BatchLoader(
+            self.feedback, records, sampler, self.trainer, self.repeats if split == TRAIN else 1
+        )

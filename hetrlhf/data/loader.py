@@ -33,12 +33,18 @@ class BatchLoader:
     """Yields batches. In training it asks the Trainer where it is, so a resumed run goes on exactly."""
 
     def __init__(
-        self, feedback: Feedback, records: np.ndarray, sampler: GroupSampler, trainer: Trainer | None
+        self,
+        feedback: Feedback,
+        records: np.ndarray,
+        sampler: GroupSampler,
+        trainer: Trainer | None,
+        repeats: int = 1,
     ) -> None:
+        self.repeats = repeats
         self.feedback, self.records, self.groups, self.trainer = feedback, records, sampler, trainer
 
     def __len__(self) -> int:
-        return self.groups.steps
+        return self.groups.steps * self.repeats
 
     def __iter__(self) -> Iterator[Batch]:
         trainer = self.trainer
@@ -58,7 +64,7 @@ class BatchLoader:
 
     def _batch(self, epoch: int, step: int) -> Batch:
         rank, ranks = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-        records = self.records[self.groups.records(epoch, step, rank, ranks)]
+        records = self.records[self.groups.records(epoch, step // self.repeats, rank, ranks)]
         # Gradients are averaged over ranks, and should be summed.
         weight = ranks / self.groups.mean_records
         if not len(records):

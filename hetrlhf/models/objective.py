@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from hetrlhf.feedback.records import Kind
-from hetrlhf.functional.likelihoods import Link, comparison_loss, ranking_loss
+from hetrlhf.functional.likelihoods import Link, comparison_loss, opinion_loss, ranking_loss
 
 
 def preference_loss(kind: Kind, scores: Tensor, values: Tensor, link: Link) -> Tensor:
     """Each record's negative log likelihood: [..., records, width], [records, columns] -> [..., records]."""
     if kind == "rankings":
         return ranking_loss(scores, values)
+    if kind == "opinions":
+        return opinion_loss(scores, values)
     return comparison_loss(scores[..., 0] - scores[..., 1], values[:, 0], link)
 
 

@@ -74,11 +74,18 @@ class Passes:
         return output.flatten(0, 1).to(self.dtype)
 
     def top(
-        self, pack: Pack, shortcuts: Shortcuts, read: Tensor, trunk: Tensor | None = None, depth: int = 0
+        self,
+        pack: Pack,
+        shortcuts: Shortcuts,
+        read: Tensor,
+        trunk: Tensor | None = None,
+        depth: int = 0,
+        **options: Any,
     ) -> Tensor:
         """Final states at the flat positions `read` [n]: [n, width] float32.
 
         `trunk` [positions, width] is the output of the lowest `depth` layers, which are then skipped.
+        `options` go to `run`.
         """
         with ExitStack() as stack:
             if trunk is not None:
@@ -89,17 +96,33 @@ class Passes:
                 for name, module in self.layers[-1].named_modules():
                     if name.rpartition(".")[2] in _PER_POSITION:
                         stack.enter_context(_standing_in(module, partial(_only_at, read, module.forward)))
-            states = self._call(pack, shortcuts, read if shortcuts.thinned else None)
+            states = self._call(pack, shortcuts, read if shortcuts.thinned else None, **options)
         return states.flatten(0, 1)[read].float()
+
+    def run(self, backend: str | None = None, **inputs: Any) -> Tensor:
+        """The model's final states [rows, length, width], with this attention function or its own."""
+        config = self.model.config
+        own = config._attn_implementation
+        try:
+            config._attn_implementation = backend or own
+            with self.autocast():
+                return self.model(**inputs).last_hidden_state
+        finally:
+            config._attn_implementation = own
+
+    def autocast(self) -> torch.autocast:
+        # A weight rounded in a gradient-free pass must not be reused in one with gradients.
+        mixed = self.dtype != torch.float32
+        return torch.autocast(self.model.device.type, self.dtype, enabled=mixed, cache_enabled=False)
 
     def _rounded(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
         if isinstance(output, tuple):
             return tuple(part.to(self.dtype) for part in output)
         return output.to(self.dtype) if output.is_floating_point() else output
 
-    def _call(self, pack: Pack, shortcuts: Shortcuts, read: Tensor | None) -> Tensor:
-        device, config = self.model.device, self.model.config
-        inputs = {"input_ids": pack.input_ids().to(device)}
+    def _call(self, pack: Pack, shortcuts: Shortcuts, read: Tensor | None, **options: Any) -> Tensor:
+        device = self.model.device
+        inputs: dict[str, Any] = {"input_ids": pack.input_ids().to(device)}
         if pack.packed:
             positions = pack.position_ids()
             inputs |= {
@@ -108,14 +131,9 @@ class Passes:
             }
         else:
             inputs["attention_mask"] = pack.padding_mask().to(device)
-        backend = config._attn_implementation
-        try:
-            if pack.packed and shortcuts.tiled:
-                config._attn_implementation = attention.NAME
-            with torch.autocast(device.type, self.dtype, enabled=self.dtype != torch.float32):
-                return self.model(**inputs).last_hidden_state
-        finally:
-            config._attn_implementation = backend
+        if pack.packed and shortcuts.tiled:
+            inputs["backend"] = attention.NAME
+        return self.run(**inputs | options)
 
     def _masks(self, pack: Pack, positions: Tensor, read: Tensor | None) -> Any:
         """A model takes a ready-made mask as it is, so its sliding window has to be drawn in here."""

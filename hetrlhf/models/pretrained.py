@@ -1,6 +1,7 @@
 """Loading a transformers model, choosing what trains, and saving it as a stock folder."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,8 +14,9 @@ from torch import nn
 from hetrlhf.errors import InputError
 
 
-def load_pretrained(name: str) -> tuple[Any, Any]:
-    """The base model in float32 with dropout off, and its tokenizer. No code comes with either."""
+def load_pretrained(name: str, language_head: bool = False) -> tuple[Any, Any]:
+    """The model in float32 with dropout off, and its tokenizer. No code comes with either."""
+    loader = transformers.AutoModelForCausalLM if language_head else transformers.AutoModel
     try:
         with _quiet():
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -26,7 +28,7 @@ def load_pretrained(name: str) -> tuple[Any, Any]:
                     setattr(config, setting, 0.0)
             config.use_cache = False
             config._attn_implementation = None  # a config may name a kernel to download
-            model, loading = transformers.AutoModel.from_pretrained(
+            model, loading = loader.from_pretrained(
                 name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
             )
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -42,7 +44,7 @@ def longest_input(model: Any, tokenizer: Any) -> int:
     return int(min(getattr(model.config, "max_position_embeddings", math.inf), tokenizer.model_max_length))
 
 
-def freeze(model: Any, layers: list[nn.Module], share: float, lora_rank: int) -> int:
+def freeze(model: Any, layers: list[nn.Module], share: float, lora_rank: int, adapters: int = 1) -> int:
     """Freeze the embeddings and the lowest `share` of the layers; return how many layers that is."""
     if not layers and 0 < share < 1:
         raise InputError(f"{model.config.model_type} has no stack of layers to freeze; set frozen to 0 or 1")
@@ -57,7 +59,7 @@ def freeze(model: Any, layers: list[nn.Module], share: float, lora_rank: int) ->
     if getattr(model, "pooler", None) is not None:
         model.pooler.requires_grad_(False)
     if lora_rank and share < 1:
-        _add_lora(model, layers[depth:], lora_rank)
+        _add_lora(model, layers[depth:], lora_rank, adapters)
     return depth
 
 
@@ -69,23 +71,40 @@ def is_matmul(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | transformers.Conv1D)
 
 
-def save_pretrained(model: Any, tokenizer: Any, folder: Path) -> None:
-    """Write a folder that plain transformers loads, with any LoRA adapters merged in."""
+def ties_embeddings(model: Any) -> bool:
+    return bool(getattr(model.config, "tie_word_embeddings", False))
+
+
+def adapter_name(index: int) -> str:
+    return f"member{index}"
+
+
+def select_adapter(model: nn.Module, index: int | None) -> None:
+    """Run with one LoRA adapter, or none. peft's `set_adapter` would also freeze the other adapters."""
+    for module in model.modules():
+        if hasattr(module, "lora_A"):
+            module._active_adapter = [] if index is None else [adapter_name(index)]  # type: ignore[assignment]
+
+
+def save_pretrained(model: Any, tokenizer: Any, folder: Path, adapter: int | None = 0) -> None:
+    """Write a folder that plain transformers loads, with this LoRA adapter merged in, if there are any."""
     weights = {
         name.replace(".base_layer.", "."): tensor
         for name, tensor in model.state_dict().items()
         if ".lora_" not in name
     }
     for name, module in model.named_modules():
-        if hasattr(module, "get_delta_weight"):
-            merged = weights[f"{name}.weight"].float() + module.get_delta_weight("default").detach()
-            weights[f"{name}.weight"] = merged.contiguous()
+        if module is model.get_output_embeddings() and ties_embeddings(model):
+            del weights[f"{name}.weight"]
+        elif adapter is not None and hasattr(module, "get_delta_weight"):
+            change = module.get_delta_weight(adapter_name(adapter)).detach()
+            weights[f"{name}.weight"] = (weights[f"{name}.weight"].float() + change).contiguous()
     with _quiet():
         model.save_pretrained(folder, state_dict=weights)
     tokenizer.save_pretrained(folder)
 
 
-def _add_lora(model: Any, layers: list[nn.Module], rank: int) -> None:
+def _add_lora(model: Any, layers: list[nn.Module], rank: int, adapters: int) -> None:
     import peft
 
     inside = {module for layer in layers for module in layer.modules() if is_matmul(module)}
@@ -95,7 +114,13 @@ def _add_lora(model: Any, layers: list[nn.Module], rank: int) -> None:
         target_modules=[name for name, module in model.named_modules() if module in inside],
         fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in inside),
     )
-    peft.inject_adapter_in_model(config, model)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Already found a `peft_config`")
+        for index in range(adapters):
+            peft.inject_adapter_in_model(config, model, adapter_name(index))
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(".lora_" in name)
+    select_adapter(model, 0)
 
 
 @contextmanager

@@ -21,7 +21,7 @@ _ROW_WINDOWS = ("window_size", "attention_chunk_size")
 def is_causal(passes: Passes) -> bool:
     """Whether a token's state ignores what follows it."""
     pack = Pack([Tokens(b"", to_bytes([5, 6, last])) for last in (7, 8)], packed=False)
-    return _agree(*passes.top(pack, Shortcuts(), torch.tensor([0, 3])))
+    return agree(*passes.top(pack, Shortcuts(), torch.tensor([0, 3])))
 
 
 @torch.no_grad()
@@ -41,7 +41,7 @@ def safe_shortcuts(passes: Passes, wanted: Shortcuts, depth: int, causal: bool) 
 
     def exact(shortcuts: Shortcuts) -> bool:
         try:
-            return _agree(_last_states(passes, items, shortcuts, depth), expected)
+            return agree(_last_states(passes, items, shortcuts, depth), expected)
         except Exception:  # an architecture may refuse a shortcut in any way at all
             return False
 
@@ -63,5 +63,5 @@ def _last_states(passes: Passes, items: list[Tokens], shortcuts: Shortcuts, dept
     return passes.top(pack, shortcuts, read, trunk, depth)
 
 
-def _agree(actual: Tensor, expected: Tensor) -> bool:
+def agree(actual: Tensor, expected: Tensor) -> bool:
     return bool((actual - expected).norm() <= _TOLERANCE * expected.norm())

@@ -11,13 +11,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import chain
+from typing import TypeVar
 
 import torch
-from torch import Tensor
 
-from hetrlhf.models.packing import Pack
 from hetrlhf.models.passes import Passes
 
+Work = TypeVar("Work")
+Result = TypeVar("Result")
 _MOST_WORKERS = 4  # each holds a pass's activations
 
 
@@ -32,17 +33,17 @@ class Workers:
     def available(self) -> bool:
         return self.passes.model.device.type == "cpu" and torch.get_num_threads() > 1
 
-    def map(self, run: Callable[[Passes, Pack], Tensor | None], packs: list[Pack]) -> Iterator:
-        """`run` on each pack, in order."""
+    def map(self, run: Callable[[Passes, Work], Result], jobs: list[Work]) -> Iterator[Result]:
+        """`run` on each job, in order."""
 
         @torch.no_grad()
-        def on_own_twin(pack: Pack) -> Tensor | None:
+        def on_own_twin(job: Work) -> Result:
             if (thread := threading.get_ident()) not in self._twins:
                 weights = chain(self.passes.model.parameters(), self.passes.model.buffers())
                 self._twins[thread] = copy.deepcopy(self.passes, {id(tensor): tensor for tensor in weights})
-            return run(self._twins[thread], pack)
+            return run(self._twins[thread], job)
 
-        return _pool(torch.get_num_threads(), os.getpid()).map(on_own_twin, packs)
+        return _pool(torch.get_num_threads(), os.getpid()).map(on_own_twin, jobs)
 
 
 @cache

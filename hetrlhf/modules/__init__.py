@@ -3,7 +3,32 @@
 from hetrlhf.modules.axes import AxesReward
 from hetrlhf.modules.base import RewardModule
 from hetrlhf.modules.clustered import ClusteredReward
+from hetrlhf.modules.common import FeedbackModule
+from hetrlhf.modules.policy.base import PolicyModule
+from hetrlhf.modules.policy.cluster_dpo import ClusterDPO
+from hetrlhf.modules.policy.dpo import DPO
+from hetrlhf.modules.policy.pop_dpo import POPDPO
+from hetrlhf.modules.policy.ppo import PPO
+from hetrlhf.modules.policy.ppo_config import KLConfig, RewardConfig, RolloutConfig, UpdateConfig
+from hetrlhf.modules.policy.sft import SFT
 from hetrlhf.modules.pooled import PooledReward
 from hetrlhf.modules.shared import SharedReward
 
-__all__ = ["AxesReward", "ClusteredReward", "PooledReward", "RewardModule", "SharedReward"]
+__all__ = [
+    "DPO",
+    "POPDPO",
+    "PPO",
+    "SFT",
+    "AxesReward",
+    "ClusterDPO",
+    "ClusteredReward",
+    "FeedbackModule",
+    "KLConfig",
+    "PolicyModule",
+    "PooledReward",
+    "RewardConfig",
+    "RewardModule",
+    "RolloutConfig",
+    "SharedReward",
+    "UpdateConfig",
+]

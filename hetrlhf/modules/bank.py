@@ -1,5 +1,6 @@
-"""The features last computed for each item, so that no pass is run twice with the same weights."""
+"""Each item's tokens, and the features last computed for it, so that no pass is run twice."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -10,26 +11,40 @@ from torch import Tensor
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.backbone import Backbone, describe
 from hetrlhf.models.head import Representation
+from hetrlhf.models.packed_model import PackedModel
 from hetrlhf.models.packing import encoded_length
 from hetrlhf.models.tokens import Tokens
 
 NEVER = -1
 
 
-class FeatureBank:
-    """A row for each item of `feedback`, on the CPU, stamped with the step whose weights gave it."""
+class TokenBank:
+    """The tokens of each item of `feedback`."""
 
-    def __init__(self, backbone: Backbone, feedback: Feedback) -> None:
+    def __init__(self, backbone: PackedModel, feedback: Feedback) -> None:
         self.backbone = backbone
         self.tokens = backbone.text.encode(feedback)
-        self.stored = describe(feedback, torch.zeros(len(self.tokens), backbone.width))
-        self.stamp = torch.full((len(self.tokens),), NEVER)
 
     def tokens_of(self, records: Feedback) -> list[Tokens]:
         return [self.tokens[item] for item in records.mentioned_items()]
 
     def encoded_length(self, records: Feedback) -> int:
         return encoded_length(self.tokens_of(records), self.backbone.shortcuts.packed)
+
+    def look_ahead(self, parts: Iterable[Feedback]) -> None:
+        """Do now, side by side, the gradient-free work of these coming passes."""
+        self.backbone.look_ahead(map(self.tokens_of, parts))
+
+
+class FeatureBank(TokenBank):
+    """A row for each item of `feedback`, on the CPU, stamped with the step whose weights gave it."""
+
+    backbone: Backbone
+
+    def __init__(self, backbone: Backbone, feedback: Feedback) -> None:
+        super().__init__(backbone, feedback)
+        self.stored = describe(feedback, torch.zeros(len(self.tokens), backbone.width))
+        self.stamp = torch.full((len(self.tokens),), NEVER)
 
     def encode(self, items: np.ndarray, step: int, progress: bool = False) -> Representation:
         """Run the backbone on `items` [n], with gradients if they are on; the result is on its device."""

@@ -1,60 +1,40 @@
 """What every reward LightningModule does. A subclass says which head trains, and how it is finished."""
 
 import copy
-import logging
-from dataclasses import replace
-from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from hetrlhf.data.datamodule import FeedbackDataModule
 from hetrlhf.data.loader import Batch
-from hetrlhf.errors import InputError
-from hetrlhf.feedback.read import require_kind
-from hetrlhf.feedback.records import PADDING, TRAIN, Feedback, Kind
+from hetrlhf.feedback.records import TRAIN, Feedback, Kind
 from hetrlhf.metrics.measure import measure, metric_for
 from hetrlhf.models.backbone import Backbone, BackboneConfig
 from hetrlhf.models.head import Representation
 from hetrlhf.models.objective import preference_loss
 from hetrlhf.models.reward import RewardModel
-from hetrlhf.modules import checkpoints
 from hetrlhf.modules.bank import FeatureBank
+from hetrlhf.modules.common import FeedbackModule
 from hetrlhf.modules.optimizer import OptimizerConfig, adamw
 from hetrlhf.modules.pacing import Pacer
-from hetrlhf.modules.parts import StepInParts, parts_of_step
+from hetrlhf.modules.parts import parts_of_step, with_own_items
 from hetrlhf.modules.reporting import log_metrics
-from hetrlhf.modules.screening import identical_as_encoded, truncated_records
-from hetrlhf.runs.folder import save
-
-logger = logging.getLogger(__name__)
 
 
-class RewardModule(StepInParts):
+class RewardModule(FeedbackModule):
     """Trains in two stages: gradient steps on the backbone and a head, then `finish` on fixed features.
 
     On a fully frozen backbone there is only the second stage, and an epoch is a single step.
     """
 
     kinds: ClassVar[tuple[Kind, ...]] = ("comparisons", "rankings")
-    data: FeedbackDataModule
     working: RewardModel
 
     def __init__(
         self, backbone: BackboneConfig | None = None, optimizer: OptimizerConfig | None = None
     ) -> None:
-        """
-        Args:
-            backbone: the pretrained model, and how much of it trains.
-            optimizer: AdamW's settings.
-        """
-        super().__init__()
-        self.backbone_config = backbone or BackboneConfig()
-        self.optimizer_config = optimizer or OptimizerConfig()
-        self.strict_loading = False  # checkpoints leave the frozen weights out
-        self.results: dict[str, dict[str, Any]] = {}
+        super().__init__(backbone, optimizer)
         self._stamp = 0  # counts the times that the backbone's weights have changed
         self._finished: list[RewardModel] = []  # in a list, to keep it out of checkpoints
 
@@ -70,18 +50,26 @@ class RewardModule(StepInParts):
         """Whether to encode the training texts again with the final weights, for `finish` and the anchors."""
         return True
 
-    def check(self, feedback: Feedback) -> None:
-        """Refuse unsuitable feedback. It runs before the backbone loads."""
-        require_kind(feedback, self.kinds, type(self).__name__)
+    def solves_head(self) -> bool:
+        """Whether there is only the second stage."""
+        return self.backbone.fully_frozen
 
     def load_backbone(self) -> Backbone:
-        return Backbone(self.backbone_config)
+        return Backbone(self.source_config())
 
     def record_losses(self, representation: Representation, feedback: Feedback) -> Tensor:
         """[records], for records whose items index `representation`."""
         items, head = torch.from_numpy(feedback.items).to(self.device), self.working.head
         scores = head(representation, items, self._lookup[feedback.annotator, None].to(self.device))
         return preference_loss(feedback.kind, scores, torch.from_numpy(feedback.values).to(scores), head.link)
+
+    @property
+    def backbone(self) -> Backbone:
+        return self.bank.backbone
+
+    @property
+    def finished_model(self) -> RewardModel:
+        return self.reward_model
 
     @property
     def reward_model(self) -> RewardModel:
@@ -113,70 +101,30 @@ class RewardModule(StepInParts):
                 records.mentioned_items(), self._stamp, oldest, self.trainer.strategy
             )
 
-    def save(self, run: str | Path) -> None:
-        """Write the finished model into a run folder."""
-        model = self.reward_model
-        if self.trainer.is_global_zero:
-            save(model, run)
-
-    def prepare(self, data: FeedbackDataModule) -> None:
-        """Read and check the data, then load the backbone and build the head. Once is enough."""
-        if hasattr(self, "bank"):
-            if data is not self.data:
-                raise InputError(
-                    "this module was set up on other data; use hetrlhf.evaluate for new feedback"
-                )
-            return
-        data.setup()
-        self.check(data.feedback)
-        backbone = self.load_backbone()
-        self.data, self.bank = data, FeatureBank(backbone, data.feedback)
-        truncated = truncated_records(data.feedback.part(TRAIN), self.bank.tokens)
-        if truncated:
-            logger.info(f"{truncated:,} training records are cut to {backbone.config.max_length:,} tokens.")
-        identical = identical_as_encoded(data.feedback, self.bank.tokens) & (data.feedback.split == TRAIN)
-        data.leave_out(identical, "their responses are the same once tokenised and cut to length")
-        data.whole = backbone.fully_frozen
-        training = data.feedback.part(TRAIN)
-        self.counts = {
-            "train_records": len(training),
-            "train_tokens": self.bank.encoded_length(training),
-            "truncated": truncated,
-            "dropped": int(identical.sum()),
-        }
-        self.working = self.start(backbone, training.compact())
+    def build(self, data: FeedbackDataModule) -> None:
+        self.bank = FeatureBank(self.load_backbone(), data.feedback)
+        self.screen(data, self.bank)
+        data.whole = self.solves_head()
+        self.working = self.start(self.backbone, data.feedback.part(TRAIN).compact())
         self._lookup = self.working.member_lookup(data.feedback)
         self._pacer = Pacer(self.bank)
         self.metric = metric_for(data.feedback)
         self._trained = torch.zeros(len(data.feedback), dtype=torch.bool)
-
-    def setup(self, stage: str) -> None:
-        data = self.trainer.datamodule  # type: ignore[attr-defined]
-        if not isinstance(data, FeedbackDataModule):
-            raise InputError("pass a FeedbackDataModule: trainer.fit(module, datamodule=data)")
-        self.prepare(data)
-        dtypes = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
-        if self.trainer.precision not in dtypes:
-            raise InputError(
-                f"trainer.precision must be one of {', '.join(dtypes)}, not {self.trainer.precision}"
-            )
-        self.working.backbone.compute_in(dtypes[self.trainer.precision])
 
     def configure_optimizers(self) -> Any:
         return adamw(self.optimizer_config, self.working.backbone, self.working.head, self.trainer)
 
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:
         self._trained[batch.records] |= batch.weight > 0
-        head, backbone = self.working.head, self.working.backbone
-        if backbone.fully_frozen:
+        head = self.working.head
+        if self.solves_head():
             _ = self.reward_model
             return 0 * torch.stack([weight.sum() for weight in head.parameters()]).sum()
         self._finished.clear()
         *early, last = parts_of_step(batch.feedback, self.bank)
         total = sum(self.backward_early(self._summed_loss(part) * batch.weight) for part in early)
         loss = self._summed_loss(last) * batch.weight
-        if not (total := total + loss.detach()).isfinite():
-            raise InputError(f"the loss is not finite at step {self.global_step}; lower the learning rate")
+        self.require_finite(total := total + loss.detach())
         if batch.weight:
             mean = total / batch.weight / len(batch.records)
             self.log("train/loss", mean, prog_bar=True, batch_size=len(batch.records))
@@ -184,7 +132,7 @@ class RewardModule(StepInParts):
         return loss + head.penalty() * len(batch.records) / self.counts["train_records"] * batch.weight
 
     def _summed_loss(self, records: Feedback) -> Tensor:
-        items, records = _with_own_items(records)
+        items, records = with_own_items(records)
         # The Trainer's autocast is for the backbone, which applies its own; heads work in float32.
         with torch.autocast(self.device.type, enabled=False):
             return self.record_losses(self.bank.encode(items, self._stamp), records).sum()
@@ -199,12 +147,13 @@ class RewardModule(StepInParts):
         self._stamp += not self.working.backbone.fully_frozen
 
     def on_train_end(self) -> None:
+        super().on_train_end()
         _ = self.reward_model
 
     def validation_step(self, batch: Batch, batch_index: int) -> None:
         if not batch.weight:
             return
-        items, feedback = _with_own_items(batch.feedback)
+        items, feedback = with_own_items(batch.feedback)
         with torch.autocast(self.device.type, enabled=False):
             representation = self.bank.fetch(items, self._stamp, self._stamp)
             if self._finished:
@@ -230,12 +179,11 @@ class RewardModule(StepInParts):
     on_test_start = on_validation_start
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.leave_out_frozen(self, checkpoint)
-        checkpoints.reopen_unfinished_epoch(self, checkpoint)
+        super().on_save_checkpoint(checkpoint)
         checkpoint["trained_records"] = self._trained_on_any_rank()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.require_all_trained(self, checkpoint)
+        super().on_load_checkpoint(checkpoint)
         self._trained = checkpoint["trained_records"].clone()
         self._finished.clear()
         self.bank.forget()
@@ -248,10 +196,3 @@ class RewardModule(StepInParts):
             self.results[split] = self.metric.compute()
             log_metrics(self, split, self.results[split])
         self.metric.reset()
-
-
-def _with_own_items(feedback: Feedback) -> tuple[np.ndarray, Feedback]:
-    """The items that the records mention, and the records with their items numbered among those."""
-    items = feedback.mentioned_items()
-    own = np.where(feedback.items == PADDING, PADDING, np.searchsorted(items, feedback.items))
-    return items, replace(feedback, items=own)

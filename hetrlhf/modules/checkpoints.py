@@ -18,6 +18,16 @@ def require_all_trained(module: LightningModule, checkpoint: dict[str, Any]) -> 
         raise InputError("cannot resume: the checkpoint is of a model with other trainable weights")
 
 
+def require_finite_weights(module: LightningModule) -> None:
+    """A step's own loss is from before its update, so it cannot vouch for the weights that are saved."""
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad and not parameter.detach().sum().isfinite():
+            raise InputError(
+                f"{name} is not finite after step {module.global_step}: the gradient overflowed; lower the "
+                "learning rate. The last checkpoint stays"
+            )
+
+
 def reopen_unfinished_epoch(module: LightningModule, checkpoint: dict[str, Any]) -> None:
     """Lightning counts an epoch that `max_steps` or `max_time` cut short as done, and would skip its rest."""
     loop = checkpoint["loops"]["fit_loop"]
@@ -27,4 +37,5 @@ def reopen_unfinished_epoch(module: LightningModule, checkpoint: dict[str, Any])
 
 
 def _frozen_names(module: LightningModule) -> set[str]:
-    return {name for name, parameter in module.named_parameters() if not parameter.requires_grad}
+    parameters = module.named_parameters(remove_duplicate=False)
+    return {name for name, parameter in parameters if not parameter.requires_grad}

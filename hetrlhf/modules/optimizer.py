@@ -15,7 +15,7 @@ class OptimizerConfig:
     """
     Args:
         learning_rate: for the backbone's layers. LoRA adapters take ten times this.
-        head_learning_rate: for the head.
+        head_learning_rate: for a reward's head, or PPO's value head.
         weight_decay: AdamW's, on the backbone; a head has its own penalty.
         warmup_steps: the rates rise linearly over this many steps, and then stay.
     """
@@ -31,15 +31,20 @@ class OptimizerConfig:
                 raise InputError(f"optimizer.{name} cannot be negative, as {value} is")
 
 
-def adamw(config: OptimizerConfig, backbone: nn.Module, head: nn.Module, trainer: Trainer) -> dict[str, Any]:
+def adamw(
+    config: OptimizerConfig, backbone: nn.Module, head: nn.Module | None, trainer: Trainer
+) -> dict[str, Any]:
     """What `configure_optimizers` returns."""
     trained = {name: parameter for name, parameter in backbone.named_parameters() if parameter.requires_grad}
     # An adapter starts at zero and is a product of two matrices, so it moves far more slowly.
     rate = config.learning_rate * (10 if any(".lora_" in name for name in trained) else 1)
     groups: list[dict[str, Any]] = [
         {"params": list(trained.values()), "lr": rate, "weight_decay": config.weight_decay},
-        {"params": list(head.parameters()), "lr": config.head_learning_rate, "weight_decay": 0.0},
     ]
+    if head is not None:
+        groups.append(
+            {"params": list(head.parameters()), "lr": config.head_learning_rate, "weight_decay": 0.0}
+        )
     # Lightning will not clip the gradients of a fused optimiser under mixed precision.
     optimizer = torch.optim.AdamW(
         groups, fused=not (trainer.gradient_clip_val and trainer.precision != "32-true")

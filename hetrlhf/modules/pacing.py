@@ -5,7 +5,7 @@ import time
 from lightning import Trainer
 
 from hetrlhf.data.loader import Batch
-from hetrlhf.modules.bank import FeatureBank
+from hetrlhf.modules.bank import TokenBank
 from hetrlhf.modules.parts import parts_of_step
 
 STEPS_A_STRETCH = 32
@@ -14,7 +14,7 @@ STEPS_A_STRETCH = 32
 class Pacer:
     """Cuts an epoch into stretches. The first step pays for a stretch's trunk, so rates are by stretch."""
 
-    def __init__(self, bank: FeatureBank) -> None:
+    def __init__(self, bank: TokenBank) -> None:
         self.bank = bank
         self._end = 0
 
@@ -28,7 +28,7 @@ class Pacer:
         steps = [batch.feedback, *batch.later(int(min(left, STEPS_A_STRETCH)) - 1)]
         self._end, self._tokens = index + len(steps), sum(map(self.bank.encoded_length, steps))
         parts = (part for step in steps for part in parts_of_step(step, self.bank))
-        self.bank.backbone.look_ahead(map(self.bank.tokens_of, parts))
+        self.bank.look_ahead(parts)
 
     def after_step(self, trainer: Trainer, index: int) -> None:
         if index + 1 == self._end:

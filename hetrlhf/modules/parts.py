@@ -1,5 +1,6 @@
 """Taking a step in parts, so that memory depends on the size of a pass and not on the batch."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,11 +8,11 @@ import torch
 from lightning import LightningModule
 from torch import Tensor
 
-from hetrlhf.feedback.records import Feedback, group_indices
-from hetrlhf.modules.bank import FeatureBank
+from hetrlhf.feedback.records import PADDING, Feedback, group_indices
+from hetrlhf.modules.bank import TokenBank
 
 
-def parts_of_step(feedback: Feedback, bank: FeatureBank) -> list[Feedback]:
+def parts_of_step(feedback: Feedback, bank: TokenBank) -> list[Feedback]:
     """Whole prompt groups, as many in each part as fit one pass (first fit, largest first)."""
     groups = [(bank.encoded_length(feedback.select(own)), own) for own in group_indices(feedback.prompt)]
     budget = bank.backbone.pass_tokens
@@ -25,6 +26,13 @@ def parts_of_step(feedback: Feedback, bank: FeatureBank) -> list[Feedback]:
         sizes[at] += size
         parts[at].append(records)
     return [feedback.select(np.concatenate(part)) for part in parts]
+
+
+def with_own_items(feedback: Feedback) -> tuple[np.ndarray, Feedback]:
+    """The items that the records mention, and the records with their items numbered among those."""
+    items = feedback.mentioned_items()
+    own = np.where(feedback.items == PADDING, PADDING, np.searchsorted(items, feedback.items))
+    return items, replace(feedback, items=own)
 
 
 class StepInParts(LightningModule):

@@ -28,6 +28,7 @@ class PooledReward(RewardModule):
         projection: int | None = None,
         bound: float | None = None,
         ridge: float = 0.01,
+        solver: Literal["exact", "sgd"] = "exact",
     ) -> None:
         """
         Args:
@@ -40,13 +41,13 @@ class PooledReward(RewardModule):
             projection: project the features to this many dimensions before the heads.
             bound: the largest norm of a head.
             ridge: the plain estimator's penalty on its head; 0 is the paper's.
+            solver: on a fully frozen backbone, exact fits the head in one step; sgd trains the plain
+                estimator's head by AdamW, as the paper does.
         """
         super().__init__(backbone, optimizer)
-        needs_plain = link != "logistic" or projection is not None or bound is not None
+        needs_plain = link != "logistic" or projection is not None or bound is not None or solver == "sgd"
         if estimator == "bayesian" and needs_plain:
-            raise InputError(
-                "model.link, model.projection and model.bound are settings of the plain estimator"
-            )
+            raise InputError("model.link, projection, bound and solver are settings of the plain estimator")
         if ridge < 0 or any(value is not None and value <= 0 for value in (projection, bound)):
             raise InputError(
                 "model.projection and model.bound must be positive, and model.ridge not negative"
@@ -55,6 +56,10 @@ class PooledReward(RewardModule):
             estimator == "bayesian" if estimator else not needs_plain and self.shrinks_by_default()
         )
         self.link, self.projection, self.bound, self.ridge = link, projection, bound, ridge
+        self.solver = solver
+
+    def solves_head(self) -> bool:
+        return super().solves_head() and self.solver == "exact"
 
     def shrinks_by_default(self) -> bool:
         return self.backbone_config.frozen == 1
@@ -74,7 +79,7 @@ class PooledReward(RewardModule):
     def finish(self, working: RewardModel, representation: Representation, training: Feedback) -> RewardModel:
         if self.bayesian:
             return self.with_members(working.backbone, self.bayesian_head(representation, training), training)
-        if working.backbone.fully_frozen and isinstance(working.head, LinearHead):
+        if self.solves_head() and isinstance(working.head, LinearHead):
             working.head.solve(representation, training, working.member_of(training))
         return working
 

@@ -14,7 +14,7 @@ def truncated_records(feedback: Feedback, tokens: list[Tokens]) -> int:
 
 def identical_as_encoded(feedback: Feedback, tokens: list[Tokens]) -> np.ndarray:
     """Preference records whose responses all have the same tokens, and so teach nothing: [records]."""
-    if feedback.kind == "ratings":
+    if feedback.kind not in ("comparisons", "rankings", "opinions"):
         return np.zeros(len(feedback), bool)
     distinct: dict[bytes, int] = {}
     encoded = np.array([distinct.setdefault(item.response, len(distinct)) for item in tokens])[feedback.items]

@@ -1,7 +1,7 @@
-"""A run's `model/model.json`, which can be checked without loading any model library."""
+"""What can be checked about a run folder without loading any model library."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import orjson
 
@@ -10,11 +10,18 @@ from hetrlhf.errors import InputError
 FORMAT_VERSION = 1
 MODEL_FOLDER = "model"
 MANIFEST = "model.json"
+BACKBONE_FOLDER = "backbone"
+_INERT_SUFFIXES = {".json", ".safetensors", ".txt", ".model", ".jinja", ""}
 
 
-def read_manifest(run: str | Path) -> dict[str, Any]:
+def is_run(path: str | Path) -> bool:
+    return (Path(path) / MODEL_FOLDER / MANIFEST).is_file()
+
+
+def read_manifest(run: str | Path, expected: Literal["reward", "policy"] | None = "reward") -> dict[str, Any]:
+    """A run's `model/model.json`, if it is of the `expected` type; None takes either."""
     path = Path(run) / MODEL_FOLDER / MANIFEST
-    if not path.is_file():
+    if not is_run(run):
         raise InputError(f"{run}: not a finished run folder: it has no {MODEL_FOLDER}/{MANIFEST}")
     try:
         manifest = orjson.loads(path.read_bytes())
@@ -26,4 +33,30 @@ def read_manifest(run: str | Path) -> dict[str, Any]:
             f"{run}: its format is version {manifest['format_version']}, and this hetrlhf reads up to "
             f"{FORMAT_VERSION}; upgrade hetrlhf"
         )
+    if manifest.get("type") not in ("reward", "policy"):
+        raise InputError(f"{path}: damaged: its type is neither reward nor policy")
+    if expected not in (None, manifest["type"]):
+        raise InputError(f"{run}: a {expected} run is needed here, and this is a {manifest['type']} run")
     return manifest
+
+
+def inert_backbone(run: str | Path) -> Path:
+    """The run's transformers folder, once it is known to hold no pickle and no pointer to another folder."""
+    folder = Path(run) / MODEL_FOLDER / BACKBONE_FOLDER
+    for path in folder.rglob("*"):
+        if path.suffix not in _INERT_SUFFIXES or path.name.endswith(
+            ("adapter_config.json", ".bin.index.json")
+        ):
+            raise InputError(f"{run}: the run folder is damaged: {path.name} has no place in it")
+    return folder
+
+
+def pretrained_source(name: str) -> str:
+    """What transformers loads for `backbone.name`: a policy run stands for the model that it trained."""
+    if not is_run(name):
+        return name
+    if read_manifest(name, "policy")["backbone"]["lora_rank"]:
+        raise InputError(
+            f"{name}: its policies are LoRA adapters; merge one with `hetrlhf export`, and name that folder"
+        )
+    return str(inert_backbone(name))

@@ -10,7 +10,7 @@ from hetrlhf import InputError
 from tests.tiny import fit, simulated_rows, write_rows
 
 ROOT = Path(__file__).parents[2]
-CONFIGS = sorted(str(path.relative_to(ROOT)) for path in (ROOT / "conf").rglob("*.yaml"))
+CONFIGS = ["conf/quickstart.yaml", *sorted(str(p.relative_to(ROOT)) for p in ROOT.glob("conf/reward/*.yaml"))]
 
 
 @pytest.fixture

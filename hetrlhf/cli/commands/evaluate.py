@@ -1,32 +1,42 @@
-"""`hetrlhf evaluate RUN DATA --out F`"""
+"""`hetrlhf evaluate RUN DATA --out F [--reward RUN]`"""
 
 import argparse
 
 from hetrlhf.cli import options
-from hetrlhf.cli.tables import metrics_table
+from hetrlhf.cli.tables import metrics_table, policy_tables
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_run_and_data(parser, "comparisons, rankings or ratings")
+    options.add_run_and_data(parser, "comparisons, rankings or ratings; for a policy, any prompts")
     parser.add_argument("--out", metavar="F", help="the JSON file to write")
     parser.add_argument(
         "--split",
         choices=("train", "validation", "test", "all"),
         help="the rows to use (default: the test rows; else validation rows beside train rows; else all)",
     )
-    options.add_precision(parser)
+    parser.add_argument("--reward", metavar="RUN", help="for a policy: the reward run whose members judge it")
+    parser.add_argument(
+        "--samples",
+        type=int,
+        default=4,
+        metavar="N",
+        help="for a policy: responses to each prompt (default: 4)",
+    )
+    options.add_sampling(parser)
+    options.add_precision(parser, default=None)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from hetrlhf.api.evaluate import evaluate
 
-    metrics = evaluate(
-        arguments.run,
-        arguments.data,
-        arguments.out,
-        split=arguments.split,
-        columns=arguments.columns,
-        precision=arguments.precision,
-    )
-    print(f"On {metrics['records']:,} records ({metrics['split']} rows):")
-    print(metrics_table({arguments.run: metrics}))
+    metrics = evaluate(**{name: value for name, value in vars(arguments).items() if name != "command"})
+    if "policies" in metrics:
+        print(
+            f"On {metrics['prompts']:,} prompts ({metrics['split']} rows), {arguments.samples} samples each:"
+        )
+        print(policy_tables(metrics))
+        if arguments.reward is None:
+            print("Add --reward RUN to see who gains and who loses.")
+    else:
+        print(f"On {metrics['records']:,} records ({metrics['split']} rows):")
+        print(metrics_table({arguments.run: metrics}))

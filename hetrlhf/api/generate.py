@@ -1,0 +1,214 @@
+"""`hetrlhf.generate`."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hetrlhf.api.opening import Precision, Run, about_run, open_run
+from hetrlhf.api.sampling_options import PolicyRun, check_sampling, chunks, open_policy
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.read import read_feedback
+from hetrlhf.feedback.records import Feedback, Prompt, group_indices
+from hetrlhf.feedback.sources import Source
+from hetrlhf.files import require_output_file, write_json_lines
+from hetrlhf.models.members import find_member
+from hetrlhf.runs.manifest import is_run
+
+if TYPE_CHECKING:
+    from hetrlhf.models.policy import Policy
+    from hetrlhf.models.policy.goal import Goal
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_BEST_OF = 16
+_UNSERVED = -1
+
+
+def generate(
+    run: PolicyRun,
+    data: Source,
+    out: str | Path | None = None,
+    *,
+    annotator: str | None = None,
+    member: str | None = None,
+    reward: "Run | None" = None,
+    best_of: int | None = None,
+    alpha: float | None = None,
+    pessimism: float | None = None,
+    max_new_tokens: int = 64,
+    temperature: float | None = None,
+    seed: int = 0,
+    columns: Mapping[str, str] | None = None,
+    precision: Precision | None = None,
+) -> list[dict[str, Any]]:
+    """A `response` for each `prompt` of `data`, in input order; also written to `out` as JSON Lines.
+
+    `run` is a policy run or any causal language model. With a `reward` run, each response is the best of
+    `best_of`. Both serve each row's own annotator, unless an `annotator` or a `member` (a cluster or an
+    axis) is named; with `alpha` the reward is all members' aggregate. `pessimism` is a confidence level.
+    """
+    require_output_file(out, data)
+    _check_choices(annotator, member, reward, best_of, alpha, pessimism)
+    best_of = best_of or (1 if reward is None else DEFAULT_BEST_OF)
+    check_sampling(best_of, max_new_tokens, temperature, seed)
+    feedback = read_feedback(data, columns, responses_only=True)
+    about: dict[str, Any] = (
+        about_run(run, "policy")
+        if not isinstance(run, str | Path) or is_run(run)
+        else {"members": ["everyone"]}
+    )
+    judged = None if reward is None else about_run(reward)
+    personal = [
+        len(about["members"]) > 1,
+        judged is not None and alpha is None and len(judged["members"]) > 1,
+    ]
+    by_row = any(personal) and annotator is None and member is None
+    rows = _rows_to_answer(feedback, by_row)
+    served = _members_of(
+        rows, about, annotator, member, about["members"] != ["everyone"] and (personal[0] or not judged)
+    )
+    if personal[0] and (unserved := served == _UNSERVED).any():
+        if not feedback.annotators:
+            find_member(None, about["members"], {})
+        logger.warning(
+            f"{unserved.sum():,} rows have no annotator seen in training; they get the largest cluster."
+        )
+        served[unserved] = np.bincount([*about["annotators"].values()], minlength=1).argmax()
+    followed = _members_of(rows, judged or {}, annotator, member, personal[1])
+    if personal[1] and (strangers := int((followed == _UNSERVED).sum())):
+        logger.warning(
+            f"{strangers:,} rows have no annotator seen in training; they get the members' mean reward."
+        )
+
+    policy = open_policy(run, precision)
+    goals = _goals(reward, precision, followed, alpha, pessimism)
+    options = (best_of, max_new_tokens, temperature, seed)
+    responses = _best_responses(
+        policy, rows, served.clip(0), [goals.get(who) for who in followed.tolist()], *options
+    )
+    lines = [
+        {"prompt": _as_written(rows.prompts[prompt]), "response": response}
+        | ({"annotator": rows.annotators[who]} if by_row and who >= 0 else {})
+        for prompt, who, response in zip(rows.prompt, rows.annotator, responses, strict=True)
+    ]
+    if out is not None:
+        write_json_lines(out, lines)
+    return lines
+
+
+def _check_choices(
+    annotator: object,
+    member: object,
+    reward: object,
+    best_of: int | None,
+    alpha: float | None,
+    level: float | None,
+) -> None:
+    from hetrlhf.convex.confidence import checked_level
+    from hetrlhf.functional.numerics import checked_alpha
+
+    if annotator is not None and member is not None:
+        raise InputError("name an annotator or a member, not both")
+    if best_of is not None and best_of < 1:
+        raise InputError(f"best_of must be at least 1, not {best_of}")
+    if reward is None and (best_of not in (None, 1) or alpha is not None or level is not None):
+        raise InputError(
+            "best_of, alpha and pessimism choose among samples, so they need a reward run (--reward)"
+        )
+    if alpha is not None:
+        checked_alpha(alpha)
+    if level is not None:
+        checked_level(level)
+
+
+def _rows_to_answer(feedback: Feedback, by_annotator: bool) -> Feedback:
+    """Every row of a table of prompts; from other feedback, each prompt once, or once for each annotator."""
+    if feedback.kind == "prompts":
+        return feedback
+    asked = np.column_stack([feedback.prompt, feedback.annotator * by_annotator])
+    rows = feedback.select(np.sort(np.unique(asked, axis=0, return_index=True)[1]))
+    if repeats := len(feedback) - len(rows):
+        logger.info(f"{repeats:,} rows repeat an earlier row's prompt, which is answered once.")
+    return rows
+
+
+def _members_of(
+    rows: Feedback, about: Mapping[str, Any], annotator: str | None, member: str | None, matters: bool
+) -> np.ndarray:
+    """The member of a run that serves each row, or _UNSERVED: [rows]."""
+    if not matters:
+        return np.full(len(rows), _UNSERVED)
+    known = about["annotators"]
+    if annotator is None and member is None:
+        return np.array([*(known.get(name, _UNSERVED) for name in rows.annotators), _UNSERVED])[
+            rows.annotator
+        ]
+    # Annotators come first: one may well be called 0, as a cluster is.
+    named = known.get(str(annotator)) if annotator is not None else None
+    name = member if annotator is None else annotator
+    return np.full(len(rows), find_member(name, about["members"], known) if named is None else named)
+
+
+def _goals(
+    reward: "Run | None",
+    precision: Precision | None,
+    followed: np.ndarray,
+    alpha: float | None,
+    level: float | None,
+) -> dict[int, "Goal"]:
+    from hetrlhf.models.policy.goal import Goal, alpha_rule
+
+    if reward is None:
+        return {}
+    model, rule = open_run(reward, precision, cached=False), alpha_rule(alpha or 0)
+    return {
+        who: Goal(model, None if who == _UNSERVED else who, rule, level) for who in set(followed.tolist())
+    }
+
+
+def _best_responses(
+    policy: "Policy",
+    rows: Feedback,
+    served: np.ndarray,
+    goals: Sequence["Goal | None"],
+    best_of: int,
+    new_tokens: int,
+    temperature: float | None,
+    seed: int,
+) -> list[str]:
+    """Annotators who share a prompt and a policy choose among the same samples; a repeat gets new ones."""
+    from hetrlhf.models.policy.goal import sample_basis
+    from hetrlhf.models.policy.sampling import sample
+
+    seen: Counter[tuple[int, int]] = Counter()
+    draws: dict[tuple[int, int, int], list[int]] = {}
+    for row, asker in enumerate(zip(rows.prompt.tolist(), rows.annotator.tolist(), strict=True)):
+        draws.setdefault((int(served[row]), asker[0], seen[asker]), []).append(row)
+        seen[asker] += 1
+    keys, responses, unfinished, cut = list(draws), [""] * len(rows), 0, 0
+    for same_policy in group_indices(np.array([key[0] for key in keys])):
+        for chunk in chunks([keys[at] for at in same_policy], best_of):
+            prompts, seeds = [rows.prompts[key[1]] for key in chunk], [[seed, *key[1:]] for key in chunk]
+            samples = sample(policy, prompts, best_of, new_tokens, seeds, chunk[0][0], temperature)
+            basis = sample_basis(goals[0].reward, prompts, samples.texts) if goals[0] else None
+            for at, row in ((at, row) for at, key in enumerate(chunk) for row in draws[key]):
+                goal = goals[row]
+                best = int(goal.of_candidates(basis[at]).argmax()) if goal and basis is not None else 0
+                responses[row] = samples.texts[at * best_of + best]
+                unfinished += not samples.finished[at, best]
+                cut += samples.items[at * best_of].truncated
+    if cut:
+        logger.warning(
+            f"{cut:,} prompts lost their middle, to fit {policy.config.max_length:,} tokens with a response."
+        )
+    if unfinished:
+        logger.info(f"{unfinished:,} responses had not ended at max_new_tokens = {new_tokens:,}.")
+    return responses
+
+
+def _as_written(prompt: Prompt) -> Any:
+    return prompt if isinstance(prompt, str) else [{"role": role, "content": text} for role, text in prompt]

@@ -1,0 +1,47 @@
+"""What `generate` and `evaluate` share about sampling a policy."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
+
+from hetrlhf.errors import InputError
+from hetrlhf.models.config import BackboneConfig, Precision
+from hetrlhf.runs.manifest import is_run
+
+if TYPE_CHECKING:
+    from hetrlhf.models.policy import Policy
+
+PolicyRun: TypeAlias = "str | Path | Policy"
+Key = TypeVar("Key")
+
+MOST_SAMPLES = 100_000
+_SAMPLES_AT_A_TIME = 4096
+_PLAIN_MODEL_LENGTH = 8192
+
+
+def check_sampling(samples: int, new_tokens: int, temperature: float | None, seed: int) -> None:
+    if not 1 <= samples <= MOST_SAMPLES:
+        raise InputError(f"a prompt takes 1 to {MOST_SAMPLES:,} samples, not {samples:,}")
+    if new_tokens < 1 or seed < 0 or not 0 <= (temperature or 0) < math.inf:
+        raise InputError("max_new_tokens must be at least 1, and temperature and seed cannot be negative")
+
+
+def open_policy(run: PolicyRun, precision: Precision | None) -> "Policy":
+    """A policy run, a policy that is already loaded, or any causal language model by name or folder."""
+    if not isinstance(run, str | Path):
+        return run
+    from hetrlhf.models.policy import Policy
+    from hetrlhf.runs.folder import load
+
+    if is_run(run):
+        policy = load(run, precision)
+        policy.config.cache_gb = 0  # no sample is ever seen again
+        return policy
+    return Policy(BackboneConfig(str(run), frozen=1, max_length=_PLAIN_MODEL_LENGTH)).place(precision)
+
+
+def chunks(keys: list[Key], samples: int) -> Iterator[list[Key]]:
+    """So many prompts at a time that memory does not grow with the table."""
+    size = max(_SAMPLES_AT_A_TIME // samples, 1)
+    return (keys[start : start + size] for start in range(0, len(keys), size))

@@ -1,0 +1,16 @@
+"""Finding a member of a run by name."""
+
+from collections.abc import Mapping, Sequence
+
+from hetrlhf.errors import InputError
+
+
+def find_member(name: str | None, members: Sequence[str], annotators: Mapping[str, int]) -> int:
+    """The member of this name, or the one that serves this annotator; None in a one-member run."""
+    known = dict(annotators) | {member: index for index, member in enumerate(members)}
+    if name is None and len(members) == 1:
+        return 0
+    if name is None or str(name) not in known:
+        listed = ", ".join(members[:5]) + (", ..." if len(members) > 5 else "")
+        raise InputError(f"name one of the run's {len(members):,} members ({listed}), not {name!r}")
+    return known[str(name)]

@@ -1,0 +1,193 @@
+"""One or several policies on one causal language model, beside the reference that they started from."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from hetrlhf.errors import InputError
+from hetrlhf.models import pretrained, verify
+from hetrlhf.models.cache import StateCache
+from hetrlhf.models.config import BackboneConfig
+from hetrlhf.models.members import find_member
+from hetrlhf.models.packed_model import Job, PackedModel
+from hetrlhf.models.packing import Pack
+from hetrlhf.models.passes import Passes
+from hetrlhf.models.policy import vocabulary
+from hetrlhf.models.policy.decoders import exact_decoders
+from hetrlhf.models.policy.text import PolicyText
+from hetrlhf.models.tokens import Tokens, count, to_ids
+from hetrlhf.models.workers import Workers
+
+REFERENCE = -1
+"""The member that stands for the policy before training."""
+DEFAULT_LORA_RANK = 16
+
+Critic = Callable[[Tensor], Tensor]
+"""From final states [tokens, width] to values [tokens]."""
+
+
+class Request(NamedTuple):
+    """Items whose tokens are wanted under one member's policy."""
+
+    items: Sequence[Tokens]
+    member: int = 0
+    critic: Critic | None = None
+
+
+class Policy(PackedModel):
+    """What `hetrlhf.load` returns for a policy run.
+
+    Several policies are LoRA adapters, and then the reference is the model with none. Otherwise the
+    reference is a frozen copy of the parts that train, and shares the rest.
+
+    Args:
+        members: the policies' names.
+        annotators: the member that serves each annotator seen in training.
+        temperature: what logits are divided by in training, and by default in sampling.
+    """
+
+    text: PolicyText
+
+    def __init__(
+        self,
+        config: BackboneConfig,
+        members: Sequence[str] = ("everyone",),
+        annotators: dict[str, int] | None = None,
+        temperature: float = 1.0,
+    ) -> None:
+        model, tokenizer = pretrained.load_pretrained(config.name, language_head=True)
+        super().__init__(model)
+        self.members, self.annotators, self.temperature = list(members), annotators or {}, temperature
+        self.config = replace(
+            config,
+            max_length=min(config.max_length, pretrained.longest_input(model, tokenizer)),
+            lora_rank=config.lora_rank or (DEFAULT_LORA_RANK if len(members) > 1 else 0),
+        )
+        self._require_plain_language_model()
+        self.text = PolicyText(tokenizer, self.config.max_length, model.generation_config.eos_token_id)
+        self.twin: Any = None
+        self._arrange(causal=True, thinned=True, adapters=len(members))
+        self.decoders = exact_decoders(self.passes, self.shortcuts)
+        self.twin_workers = self.workers
+        if not self.config.lora_rank and not self.fully_frozen:
+            self._freeze_a_twin()
+        self.trunks: dict[tuple[Tokens, ...], Tensor | None] | None = None
+        """If set, trunks are kept here and not on disk: for samples, which no later run will see."""
+
+    def member_index(self, name: str | None) -> int:
+        """The policy of this name, or the one that serves this annotator; None in a one-policy run."""
+        return find_member(name, self.members, self.annotators)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.twin is not None:
+            self.twin.eval()
+        return self
+
+    def compute_in(self, dtype: torch.dtype) -> Self:
+        for model in filter(None, (self.model, self.twin)):
+            head = model.get_output_embeddings()
+            if dtype != head.weight.dtype and not head.weight.requires_grad:
+                # A weight of its own, or rounding it would round the tied embeddings too.
+                head.weight = nn.Parameter(head.weight.to(dtype), requires_grad=False)
+        super().compute_in(dtype)
+        self.twin_workers.passes.dtype = dtype
+        self.twin_workers = self.workers if self.twin is None else Workers(self.twin_workers.passes)
+        self.__dict__.pop("reference_cache", None)
+        return self
+
+    def forward(self, items: Sequence[Tokens], member: int = 0, critic: Critic | None = None) -> Tensor:
+        """Each response token's log probability, 0 past the end: [items, tokens, 1] float32.
+
+        With a `critic` there is a second column: the value of the state that the token was drawn in.
+        """
+        return self.read([Request(items, member, critic)])[0]
+
+    def read(self, requests: Sequence[Request]) -> list[Tensor]:
+        """`forward` for each request. Without gradients, their passes run side by side."""
+        found: list[dict[Tokens, Tensor]] = [{} for _ in requests]
+        for workers in dict.fromkeys((self.twin_workers, self.workers)):
+            owned = [
+                (own, Job(pack, partial(self._tokens_of, request)))
+                for own, request in zip(found, requests, strict=True)
+                if self.side(request.member)[1] is workers
+                for pack in self._packs(request.items)
+            ]
+            results = self._run([job for _, job in owned], workers)
+            for (own, job), result in zip(owned, results, strict=True):
+                lengths = [count(item.response) for item in job.pack.items]
+                own.update(zip(job.pack.items, result.split(lengths), strict=True))
+        nothing = torch.zeros(0, 0, 1, device=self.model.device)
+        return [
+            pad_sequence([own[item] for item in request.items], batch_first=True) if own else nothing
+            for own, request in zip(found, requests, strict=True)
+        ]
+
+    def side(self, member: int) -> tuple[Any, Workers]:
+        """The language model that plays this member, and what runs it."""
+        twinned = member == REFERENCE and self.twin is not None
+        return (self.twin, self.twin_workers) if twinned else (self.model, self.workers)
+
+    def select(self, passes: Passes, member: int) -> None:
+        """Switch `passes`, which is one of this member's `side`, to its adapter."""
+        if self.config.lora_rank:
+            pretrained.select_adapter(passes.model, None if member == REFERENCE else member)
+
+    @cached_property
+    def reference_cache(self) -> StateCache | None:
+        """Whole responses' log probabilities under the reference."""
+        weights = (p for p in self.side(REFERENCE)[0].parameters() if not p.requires_grad)
+        return self._cache_of(("reference", self.temperature), weights, torch.float32)
+
+    def own_weights(self) -> dict[str, Tensor]:
+        """What `save` leaves out: the adapters, or the reference's weights where the policy's differ."""
+        if self.twin is None:
+            return {name: weight for name, weight in self.model.named_parameters() if ".lora_" in name}
+        return {name: self.twin.get_parameter(name) for name in self._trained_names}
+
+    def save(self, folder: Path, adapter: int | None = None) -> None:
+        """A stock causal language model: the trained one or, with LoRA, the reference plus `adapter`."""
+        pretrained.save_pretrained(self.model, self.text.tokenizer, folder, adapter)
+
+    def _tokens_of(self, request: Request, passes: Passes, pack: Pack, trunk: Tensor | None) -> Tensor:
+        device = self.model.device
+        self.select(passes, request.member)
+        read, which = vocabulary.predicting_positions(pack)
+        states = passes.top(pack, self.shortcuts, read.to(device), trunk, self.depth)[which.to(device)]
+        targets = torch.tensor(to_ids(b"".join(item.response for item in pack.items)), device=device).long()
+        model = self.side(request.member)[0]
+        columns = [vocabulary.log_probabilities(model, passes, states, targets, self.temperature)]
+        return torch.stack([*columns, request.critic(states)] if request.critic else columns, -1)
+
+    def _trunk(self, passes: Passes, pack: Pack) -> Tensor | None:
+        if self.trunks is None or not self.shortcuts.resumed:
+            return super()._trunk(passes, pack)
+        if (key := tuple(pack.items)) not in self.trunks:
+            self.trunks[key] = passes.trunk(pack, self.depth, self.shortcuts)
+        return self.trunks[key]
+
+    def _freeze_a_twin(self) -> None:
+        self._trained_names = [name for name, p in self.model.named_parameters() if p.requires_grad]
+        frozen = [m for m in self.model.modules() if list(m.parameters()) and not pretrained.is_trained(m)]
+        shared = {id(module): module for module in frozen}
+        self.twin, passes = copy.deepcopy((self.model, self.passes), shared)
+        self.twin.requires_grad_(False).eval()
+        self.twin_workers = Workers(passes)
+
+    @torch.no_grad()
+    def _require_plain_language_model(self) -> None:
+        ids = torch.tensor([[5, 6, 7]])
+        logits = vocabulary.logits_of(self.model, self.passes, self.passes.run(input_ids=ids)[0])
+        expected = self.model(input_ids=ids).logits[0]
+        if not verify.is_causal(self.passes) or not verify.agree(logits, expected):
+            raise InputError(
+                f"backbone {self.config.name}: a policy needs a causal language model whose logits are "
+                f"a linear map of its final states, which this {self.model.config.model_type} model is not"
+            )

@@ -1,0 +1,133 @@
+"""Drawing responses from a policy's full softmax. A checkpoint's own generation settings play no part."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.records import Prompt
+from hetrlhf.functional.tokens import sample_tokens
+from hetrlhf.models.passes import Passes
+from hetrlhf.models.policy.decoders import SharedPromptDecoder
+from hetrlhf.models.policy.model import Policy
+from hetrlhf.models.policy.vocabulary import logits_of
+from hetrlhf.models.tokens import Tokens, count, to_bytes
+
+_MOST_ROWS = 256
+_MOST_CACHED_TOKENS = 32_768
+_ROWS = 8  # finished rows leave in eights, since CPU kernels are compiled for each shape
+
+
+@dataclass(frozen=True)
+class Samples:
+    """`samples` responses for each of `prompts`, a prompt's side by side."""
+
+    prompts: list[Prompt]
+    items: list[Tokens]
+    texts: list[str]
+    finished: Tensor  # [prompts, samples] bool: whether it reached a stop token
+
+    @property
+    def lengths(self) -> Tensor:
+        """[prompts, samples], in tokens, a stop token included."""
+        return torch.tensor([count(item.response) for item in self.items]).view_as(self.finished)
+
+
+@torch.no_grad()
+def sample(
+    policy: Policy,
+    prompts: Sequence[Prompt],
+    samples: int,
+    new_tokens: int,
+    seeds: Sequence[Sequence[int]],
+    member: int = 0,
+    temperature: float | None = None,
+) -> Samples:
+    """Each prompt's random numbers come from its own seed, so its batch or rank does not change them."""
+    openings = policy.text.openings(prompts, new_tokens)
+    drawing = _Drawing(policy, member, policy.temperature if temperature is None else temperature, new_tokens)
+    workers = policy.side(member)[1]
+    batches = list(_batches([opening.prompt for opening in openings], seeds, samples, new_tokens))
+    if workers.available and len(batches) > 1:
+        drawn = workers.map(drawing.draw, batches)
+    else:
+        drawn = map(partial(drawing.draw, workers.passes), batches)
+    responses: list[list[bytes]] = [[] for _ in prompts]
+    shown = tqdm(batches, desc="Sampling", unit="batch", delay=2, leave=False, disable=None)
+    for batch, rows in zip(shown, drawn, strict=True):
+        for index, response in zip(np.repeat(batch.indices, len(batch.samples)), rows, strict=True):
+            responses[index].append(response)
+    items = [
+        opening._replace(response=one)
+        for opening, own in zip(openings, responses, strict=True)
+        for one in own
+    ]
+    flat = [item.response for item in items]
+    finished = torch.tensor([policy.text.finished(response) for response in flat], dtype=torch.bool)
+    return Samples(list(prompts), items, policy.text.decode(flat), finished.view(len(prompts), samples))
+
+
+@dataclass(frozen=True)
+class _Batch:
+    indices: np.ndarray
+    prompts: list[bytes]
+    seeds: list[Sequence[int]]
+    samples: range
+
+
+def _batches(
+    prompts: list[bytes], seeds: Sequence[Sequence[int]], samples: int, new_tokens: int
+) -> Iterator[_Batch]:
+    """Prompts of like length together, within a bound on rows and on cached tokens."""
+    order = np.argsort([-count(prompt) for prompt in prompts], kind="stable")
+    each = max(min(samples, _MOST_ROWS, _MOST_CACHED_TOKENS // new_tokens), 1)
+    while len(order):
+        fit = min(_MOST_ROWS // each, _MOST_CACHED_TOKENS // (count(prompts[order[0]]) + each * new_tokens))
+        indices, order = np.split(order, [max(fit, 1)])
+        for first in range(0, samples, each):
+            own = range(first, min(first + each, samples))
+            yield _Batch(indices, [prompts[at] for at in indices], [seeds[at] for at in indices], own)
+
+
+@dataclass(frozen=True)
+class _Drawing:
+    policy: Policy
+    member: int
+    temperature: float
+    new_tokens: int
+
+    def draw(self, passes: Passes, batch: _Batch) -> list[bytes]:
+        policy, samples, device = self.policy, len(batch.samples), passes.model.device
+        policy.select(passes, self.member)
+        decoder = self._decoder_kind(batch)(passes, batch.prompts, samples)
+        shape = (batch.samples.stop, self.new_tokens)
+        drawn = [np.random.default_rng(seed).random(shape)[batch.samples.start :] for seed in batch.seeds]
+        uniforms = torch.from_numpy(np.concatenate(drawn)).to(device)
+        stops = torch.tensor(policy.text.stops, device=device)
+        tokens = torch.zeros(uniforms.shape, dtype=torch.long, device=device)
+        lengths = torch.zeros(len(tokens), dtype=torch.long, device=device)
+        rows, going = torch.arange(len(tokens), device=device), torch.ones_like(lengths, dtype=torch.bool)
+        states = decoder.start(policy.shortcuts, policy.pass_tokens).repeat_interleave(samples, 0)
+        for step in range(self.new_tokens):
+            if not states.isfinite().all():
+                raise InputError("the policy's output is not finite; train it with a lower learning rate")
+            logits = logits_of(policy.side(self.member)[0], passes, states)
+            tokens[rows, step] = sample_tokens(logits, uniforms[rows, step], self.temperature)
+            lengths += going
+            going &= ~torch.isin(tokens[:, step], stops)
+            if step + 1 == self.new_tokens or not going.any():
+                break
+            kept = -(-int(going.sum()) // _ROWS) * _ROWS
+            rows = rows[(~going[rows]).argsort(stable=True)[:kept].sort().values]
+            states = decoder.advance(rows, tokens[rows, step])
+        return [to_bytes(own[:length]) for own, length in zip(tokens.tolist(), lengths.tolist(), strict=True)]
+
+    def _decoder_kind(self, batch: _Batch) -> type:
+        window = getattr(self.policy.model.config, "sliding_window", None)
+        slides = window and count(batch.prompts[0]) + self.new_tokens > window
+        return next(kind for kind in self.policy.decoders if not (slides and kind is SharedPromptDecoder))

@@ -1,0 +1,66 @@
+"""What every policy LightningModule does."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.records import Feedback
+from hetrlhf.models.policy import Policy
+from hetrlhf.modules.common import FeedbackModule
+from hetrlhf.modules.optimizer import adamw
+from hetrlhf.modules.policy.board import Tally, log_figures
+
+
+class PolicyModule(FeedbackModule):
+    """Trains `policy`. Validation steps add to `tally`, whose means are reported."""
+
+    policy: Policy
+    tally: Tally
+
+    @property
+    def backbone(self) -> Policy:
+        return self.policy
+
+    @property
+    def finished_model(self) -> Policy:
+        return self.policy
+
+    def check(self, feedback: Feedback) -> None:
+        super().check(feedback)
+        if self.backbone_config.frozen == 1:
+            raise InputError("a policy has no head to train, so model.backbone.frozen must be under 1")
+
+    def configure_optimizers(self) -> Any:
+        return adamw(self.optimizer_config, self.policy, None, self.trainer)
+
+    def backward_in_parts(self, losses: Sequence[Callable[[], Tensor]]) -> tuple[Tensor, Tensor]:
+        """Backpropagate each loss as it is made. Returns the last, left to Lightning, and the sum."""
+        # The Trainer's autocast is for the backbone, which applies its own; losses are in float32.
+        with torch.autocast(self.device.type, enabled=False):
+            early = sum(self.backward_early(loss()) for loss in losses[:-1])
+            last = losses[-1]() if losses else torch.zeros((), device=self.device)
+        self.require_finite(total := early + last.detach())
+        if len(self.policy.members) > 1:
+            # DDP waits for a gradient of every weight, and the last part may not have used every adapter.
+            last = last + 0 * torch.stack([p.sum() for p in self.parameters() if p.requires_grad]).sum()
+        return last, total
+
+    def on_validation_epoch_start(self) -> None:
+        self.tally = Tally()
+
+    on_test_epoch_start = on_validation_epoch_start
+
+    def on_validation_epoch_end(self) -> None:
+        self._report("validation")
+
+    def on_test_epoch_end(self) -> None:
+        self._report("test")
+
+    def _report(self, split: str) -> None:
+        figures = self.tally.means(self.trainer)
+        if not self.trainer.sanity_checking:
+            self.results[split] = figures
+            log_figures(self, split, figures)

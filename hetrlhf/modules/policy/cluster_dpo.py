@@ -1,0 +1,155 @@
+"""ClusterDPO (Alg 3): a policy for each cluster of annotators, and the clusters themselves."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hetrlhf.data.datamodule import run_seed
+from hetrlhf.data.loader import Batch
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.records import ANONYMOUS, TRAIN, Feedback
+from hetrlhf.models.policy.model import Policy, Request
+from hetrlhf.modules.parts import parts_of_step
+from hetrlhf.modules.policy.dpo import DPO
+from hetrlhf.modules.policy.membership import Membership
+from hetrlhf.modules.ranks import from_all_ranks
+from hetrlhf.runs.manifest import read_manifest
+
+_FINAL_RECORDS = 4096  # scored at a time in the last assignment
+
+
+class ClusterDPO(DPO):
+    """The policies are LoRA adapters on one backbone, so they share its frozen layers and the reference.
+
+    Each record trains its annotator's policy, and is scored by all of them. An annotator then moves to the
+    policy that predicted their recent records best.
+    """
+
+    def __init__(
+        self,
+        clusters: int | None = None,
+        start_run: str | None = None,
+        start: Literal["partition", "annotator"] = "partition",
+        memory: int = 32,
+        **dpo: Any,
+    ) -> None:
+        """
+        Args:
+            clusters: how many there are: by default as in `start_run`, or else 2.
+            start_run: a run whose clusters are the first assignment, such as `compare`'s best/.
+            start: otherwise, partition deals all annotators out at random; annotator is the paper's,
+                which starts each policy on one of them.
+            memory: about how many of an annotator's latest records decide their cluster.
+        """
+        super().__init__(**dpo)
+        if (clusters is not None and clusters < 2) or memory < 1:
+            raise InputError("model.clusters must be at least 2, and model.memory at least 1")
+        self.clusters, self.start_run, self.start, self.memory = clusters, start_run, start, memory
+        self._scored: list[tuple[np.ndarray, int, Tensor]] = []
+
+    def check(self, feedback: Feedback) -> None:
+        super().check(feedback)
+        self._known: dict[str, int] = {}
+        if self.start_run:
+            self._known = read_manifest(self.start_run).get("clusters") or {}
+            if (found := max(self._known.values(), default=0) + 1) < 2 or self.clusters not in (None, found):
+                raise InputError(
+                    f"{self.start_run}: it has {found} clusters, not {self.clusters or '2 or more'}"
+                )
+            self.clusters = found
+        training = feedback.part(TRAIN)
+        if (nameless := training.annotator == ANONYMOUS).any():
+            row = training.rows[nameless, 0].min() + 1
+            raise InputError(f"{feedback.source}, data row {row}: ClusterDPO needs every row's annotator")
+        if (count := len(np.unique(training.annotator))) < (self.clusters or 2):
+            raise InputError(
+                f"{feedback.source}: {self.clusters or 2} clusters need as many annotators, not {count}"
+            )
+
+    def load_policy(self, feedback: Feedback) -> Policy:
+        self.membership = Membership(feedback, self.clusters or 2, self.memory)
+        self.membership.begin(self._known, self.start == "annotator", run_seed())
+        return Policy(self.source_config(), [str(cluster) for cluster in range(self.clusters or 2)])
+
+    def part_losses(self, records: Feedback) -> list[Callable[[], Tensor]]:
+        """A policy runs once on each prompt: with gradients only if one of its annotators judged it."""
+        cluster, unchosen = self.membership.cluster_of(records), []
+        losses: list[Callable[[], Tensor]] = []
+        for member in range(len(self.policy.members)):
+            trains = np.isin(records.prompt, records.prompt[cluster == member])
+            unchosen.append(records.select(~trains))
+            parts = parts_of_step(records.select(trains), self.bank)
+            losses += [partial(self._own_loss, part, member) for part in parts]
+        self._score(unchosen)
+        return losses
+
+    def record_figures(self, records: Feedback, member: int = 0) -> dict[str, Tensor]:
+        """Under each annotator's own policy; anyone unseen in training gets the largest cluster's."""
+        cluster = self.membership.cluster_of(records, strangers=self.membership.largest)
+        parts = [records.select(cluster == member) for member in range(len(self.policy.members))]
+        figures = list(self._figures_by_member(parts).values())
+        return {name: torch.cat([each[name] for each in figures]) for name in figures[0]}
+
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_index: int) -> None:
+        moved = self.membership.update(self._collected(counts=batch.weight > 0))
+        sizes = {f"clusters/size_{c}": float(size) for c, size in enumerate(self.membership.sizes)}
+        self.log_dict(sizes | {"clusters/reassigned": float(moved)})
+        super().on_train_batch_end(outputs, batch, batch_index)
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        _ = self.finished_model
+
+    @property
+    def finished_model(self) -> Policy:
+        """The paper's last step: everyone is assigned afresh, on all their records, by the final policies."""
+        if self.policy.annotators:
+            return self.policy
+        training, rank, ranks = self.data.feedback.part(TRAIN), self.global_rank, self.trainer.world_size
+        by_prompt = np.argsort(training.prompt, kind="stable")
+        for records in np.array_split(by_prompt, -(-len(training) // _FINAL_RECORDS)):
+            self._score([training.select(np.array_split(records, ranks)[rank])] * len(self.policy.members))
+        self.policy.annotators = self.membership.settle(self._collected(counts=True))
+        return self.policy
+
+    def on_train_start(self) -> None:
+        self.membership.reopen()
+        self.policy.annotators = {}
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["membership"] = self.membership.state_dict()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self.membership.load_state_dict(checkpoint["membership"])
+        self.policy.annotators = {}
+
+    def _own_loss(self, records: Feedback, member: int) -> Tensor:
+        losses = super().record_figures(records, member)["loss"]
+        self._scored.append((records.annotator, member, losses.detach().cpu()))
+        return losses[torch.from_numpy(self.membership.cluster_of(records) == member)].sum()
+
+    def _score(self, parts: list[Feedback]) -> None:
+        for member, figures in self._figures_by_member(parts).items():
+            self._scored.append((parts[member].annotator, member, figures["loss"].cpu()))
+
+    @torch.no_grad()
+    def _figures_by_member(self, parts: list[Feedback]) -> dict[int, dict[str, Tensor]]:
+        """`parts` holds each member's records, of which there may be none."""
+        outputs = self.policy.read(
+            [Request(self.bank.tokens_of(part), member) for member, part in enumerate(parts)]
+        )
+        return {
+            member: self.figures_from(tokens, part.mentioned_items(), part)
+            for member, (tokens, part) in enumerate(zip(outputs, parts, strict=True))
+            if len(part)
+        }
+
+    def _collected(self, counts: bool) -> list[tuple[np.ndarray, int, Tensor]]:
+        scored, self._scored = self._scored, []
+        return from_all_ranks(self.trainer, scored if counts else [])

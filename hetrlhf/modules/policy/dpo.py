@@ -1,0 +1,49 @@
+"""Direct preference optimisation (Rafailov et al. 2023)."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.records import Feedback, Kind
+from hetrlhf.models.objective import preference_loss
+from hetrlhf.modules.parts import with_own_items
+from hetrlhf.modules.policy.offline import OfflinePolicy
+from hetrlhf.modules.policy.reference import ReferenceBank
+
+
+class DPO(OfflinePolicy):
+    """One policy for everyone: a reward's likelihood, with beta log(policy / reference) as the score."""
+
+    kinds: ClassVar[tuple[Kind, ...]] = ("comparisons", "rankings")
+    bank: ReferenceBank
+
+    def __init__(self, beta: float = 0.1, **offline: Any) -> None:
+        """
+        Args:
+            beta: how closely the policy is held to the reference.
+        """
+        super().__init__(**offline)
+        if not beta > 0:
+            raise InputError(f"model.beta must be positive, not {beta}")
+        self.beta = beta
+
+    def make_bank(self, feedback: Feedback) -> ReferenceBank:
+        return ReferenceBank(self.policy, feedback)
+
+    def record_figures(self, records: Feedback, member: int = 0) -> dict[str, Tensor]:
+        items = records.mentioned_items()
+        return self.figures_from(self.policy(self.bank.tokens_of(records), member), items, records)
+
+    def figures_from(self, tokens: Tensor, items: np.ndarray, records: Feedback) -> dict[str, Tensor]:
+        """`tokens` [items, tokens, 1] is a policy's output for the records' `items`."""
+        scores = self.beta * (tokens.sum((1, 2)) - self.bank.reference(items).to(tokens))
+        scores = scores[torch.from_numpy(with_own_items(records)[1].items)]
+        values = torch.from_numpy(records.values).to(scores)
+        figures = {"loss": preference_loss(records.kind, scores, values, "logistic")}
+        if records.kind == "comparisons":
+            agreement = (scores[:, 0] - scores[:, 1]).detach().sign() * (2 * values[:, 0] - 1).sign()
+            figures["accuracy"] = (1 + agreement) / 2
+        return figures

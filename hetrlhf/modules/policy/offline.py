@@ -1,0 +1,138 @@
+"""Policies trained on given responses, and the samples that show how that is going."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hetrlhf.data.datamodule import FeedbackDataModule, run_seed
+from hetrlhf.data.loader import Batch
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.records import TRAIN, VALIDATION, Feedback
+from hetrlhf.models.policy import Policy
+from hetrlhf.models.policy.goal import member_rewards, sample_basis
+from hetrlhf.models.policy.outcomes import log_ratios, sample_figures
+from hetrlhf.models.policy.sampling import sample
+from hetrlhf.modules.bank import TokenBank
+from hetrlhf.modules.pacing import Pacer
+from hetrlhf.modules.parts import parts_of_step
+from hetrlhf.modules.policy.base import PolicyModule
+from hetrlhf.modules.policy.board import log_figures, log_texts, of_policy, reward_figures
+from hetrlhf.runs.folder import load
+from hetrlhf.runs.manifest import read_manifest
+
+
+@dataclass
+class PreviewConfig:
+    """Samples drawn after each epoch, for TensorBoard.
+
+    Args:
+        prompts: how many, from the validation rows if there are any; 0 draws none.
+        max_new_tokens: the longest response.
+        reward: a reward run, to show each of its members' reward as well.
+    """
+
+    prompts: int = 4
+    max_new_tokens: int = 48
+    reward: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.prompts < 0 or self.max_new_tokens < 1:
+            raise InputError("preview.prompts cannot be negative, and preview.max_new_tokens is at least 1")
+
+
+class OfflinePolicy(PolicyModule):
+    """A subclass gives `record_figures`, among them the loss."""
+
+    bank: TokenBank
+
+    def __init__(self, preview: PreviewConfig | None = None, **common: Any) -> None:
+        """
+        Args:
+            preview: the samples shown in TensorBoard.
+        """
+        super().__init__(**common)
+        self.preview = preview or PreviewConfig()
+
+    def record_figures(self, records: Feedback) -> dict[str, Tensor]:
+        """The `loss` and any other figures, each [records]."""
+        raise NotImplementedError
+
+    def targets(self, batch: Batch) -> Feedback:
+        """The batch's records as the loss wants them."""
+        return batch.feedback
+
+    def load_policy(self, feedback: Feedback) -> Policy:
+        return Policy(self.source_config())
+
+    def make_bank(self, feedback: Feedback) -> TokenBank:
+        return TokenBank(self.policy, feedback)
+
+    def check(self, feedback: Feedback) -> None:
+        super().check(feedback)
+        if self.preview.reward:
+            read_manifest(self.preview.reward)
+
+    def build(self, data: FeedbackDataModule) -> None:
+        self.policy = self.load_policy(data.feedback)
+        self.bank = self.make_bank(data.feedback)
+        self.screen(data, self.bank)
+        self._pacer = Pacer(self.bank)
+        # In a list, so that it stays out of checkpoints.
+        self._judges = [load(self.preview.reward, None, "cpu")] if self.preview.reward else []
+
+    def part_losses(self, records: Feedback) -> list[Callable[[], Tensor]]:
+        """Summed losses, each [] and of about one pass, that together cover the records."""
+        return [partial(self._summed_loss, part) for part in parts_of_step(records, self.bank)]
+
+    def training_step(self, batch: Batch, batch_index: int) -> Tensor:
+        def weighted(loss: Callable[[], Tensor]) -> Tensor:
+            return loss() * batch.weight
+
+        last, total = self.backward_in_parts(
+            [partial(weighted, loss) for loss in self.part_losses(self.targets(batch))]
+        )
+        if batch.weight:
+            mean = total / batch.weight / len(batch.records)
+            self.log("train/loss", mean, prog_bar=True, batch_size=len(batch.records))
+        return last
+
+    def validation_step(self, batch: Batch, batch_index: int) -> None:
+        with torch.autocast(self.device.type, enabled=False):
+            figures = self.record_figures(self.targets(batch))
+        if batch.weight:
+            self.tally.add(figures, len(batch.records))
+
+    test_step = validation_step
+
+    def on_train_batch_start(self, batch: Batch, batch_index: int) -> None:
+        self._pacer.before_step(self.trainer, batch, batch_index)
+
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_index: int) -> None:
+        self._pacer.after_step(self.trainer, batch_index)
+
+    def on_train_epoch_end(self) -> None:
+        if not (self.preview.prompts and self.loggers):
+            return
+        policy, feedback = self.policy, self.data.feedback
+        shown = np.unique(feedback.part(VALIDATION if self.data.has(VALIDATION) else TRAIN).prompt)
+        prompts = [feedback.prompts[index] for index in shown[: self.preview.prompts]]
+        new_tokens = min(self.preview.max_new_tokens, policy.config.max_length // 2)
+        for member in range(len(policy.members)):
+            samples = sample(
+                policy, prompts, 1, new_tokens, [[run_seed(), at] for at in range(len(prompts))], member
+            )
+            measured = sample_figures(samples, log_ratios(policy, samples.items, member))
+            figures = {name: float(values.mean()) for name, values in measured.items()}
+            for judge in self._judges:
+                rewards = member_rewards(judge, sample_basis(judge, prompts, samples.texts))
+                figures |= reward_figures(judge, rewards.mean((0, 1)))
+            log_figures(self, "samples", of_policy(policy.members, member, figures))
+            log_texts(self, f"samples/{policy.members[member]}", prompts, samples.texts)
+
+    def _summed_loss(self, records: Feedback) -> Tensor:
+        return self.record_figures(records)["loss"].sum()

@@ -1,0 +1,189 @@
+"""PPO on a reward run: for one member (Alg 1, 5, 6), for each cluster (Alg 2), or for all (Alg 4)."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hetrlhf.data.datamodule import FeedbackDataModule, run_seed
+from hetrlhf.data.loader import Batch
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.records import TRAIN, Feedback
+from hetrlhf.functional import ppo
+from hetrlhf.models.policy import Policy
+from hetrlhf.models.policy.goal import Goal, alpha_rule, member_rewards
+from hetrlhf.models.policy.outcomes import sample_figures
+from hetrlhf.models.policy.sampling import Samples
+from hetrlhf.models.tokens import count
+from hetrlhf.modules.optimizer import adamw
+from hetrlhf.modules.policy.base import PolicyModule
+from hetrlhf.modules.policy.board import log_figures, log_texts, of_policy, reward_figures
+from hetrlhf.modules.policy.experience import Critic, Experience, Minibatch, minibatch_losses
+from hetrlhf.modules.policy.ppo_config import KLConfig, RewardConfig, RolloutConfig, UpdateConfig
+from hetrlhf.modules.policy.rollouts import Episodes
+from hetrlhf.runs.folder import load
+
+logger = logging.getLogger(__name__)
+
+
+class PPO(PolicyModule):
+    """A step is one update. Each batch of prompts is sampled once, and then fills several steps."""
+
+    kinds = ("prompts", "demonstrations", "comparisons", "rankings", "ratings", "opinions")
+
+    def __init__(
+        self,
+        reward: RewardConfig | None = None,
+        rollout: RolloutConfig | None = None,
+        update: UpdateConfig | None = None,
+        kl: KLConfig | None = None,
+        **common: Any,
+    ) -> None:
+        """
+        Args:
+            reward: the reward run, and whose reward to follow.
+            rollout: how responses are sampled.
+            update: how they are learned from.
+            kl: the penalty on leaving the reference.
+        """
+        super().__init__(**common)
+        self.reward, self.rollout = reward or RewardConfig(), rollout or RolloutConfig()
+        self.update, self.kl = update or UpdateConfig(), kl or KLConfig()
+        self._minibatches: list[list[Minibatch]] = []
+
+    def check(self, feedback: Feedback) -> None:
+        super().check(feedback)
+        self._followed = self.reward.followed_members()
+
+    def build(self, data: FeedbackDataModule) -> None:
+        data.feedback = _distinct_prompts(data.feedback)
+        data.repeats = self.update.epochs * self.update.minibatches
+        judge = load(self.reward.run or "", device="cpu")
+        judge.backbone.config.cache_gb = 0  # no sample is ever seen again
+        rule = self.reward.rule or alpha_rule(float(self.reward.alpha or 0))
+        goals = [Goal(judge, member, rule, self.reward.pessimism) for member in self._followed]
+        names = ["everyone" if member is None else judge.members[member] for member in self._followed]
+        place = {member: index for index, member in enumerate(self._followed)}
+        served = {name: place[member] for name, member in judge.annotators.items() if member in place}
+        self.policy = Policy(self.source_config(), names, served, self.rollout.temperature)
+        self.critics = nn.ModuleList(Critic(self.policy.width) for _ in names)
+        self.episodes, self.betas = (
+            Episodes(self.policy, goals, self.reward, self.rollout),
+            [self.kl.beta] * len(names),
+        )
+        self._count(data.feedback.part(TRAIN))
+
+    def on_fit_start(self) -> None:
+        self.episodes.goals[0].reward.backbone.compute_in(self.policy.passes.dtype).to(
+            self.trainer.strategy.root_device
+        )
+
+    def configure_optimizers(self) -> Any:
+        return adamw(self.optimizer_config, self.policy, self.critics, self.trainer)
+
+    def on_train_batch_start(self, batch: Batch, batch_index: int) -> None:
+        rollout, repeat = divmod(batch_index, self.data.repeats)
+        if repeat == 0:
+            self.policy.trunks = {}
+            self._minibatches = [self._collect(batch, member, rollout) for member in range(len(self.betas))]
+
+    def training_step(self, batch: Batch, batch_index: int) -> Tensor:
+        losses = [
+            loss
+            for member, (critic, own) in enumerate(zip(self.critics, self._minibatches, strict=True))
+            for loss in minibatch_losses(
+                self.trainer, self.policy, member, critic, own, batch_index, self.update
+            )
+        ]
+        last, total = self.backward_in_parts(losses)
+        self.log("train/loss", total, batch_size=1)
+        return last
+
+    def validation_step(self, batch: Batch, batch_index: int) -> None:
+        self.tally.add({}, len(batch.records) if batch.weight else 0)
+        held, self.policy.trunks = self.policy.trunks, {}
+        for member in range(len(self.betas)):
+            with torch.autocast(self.device.type, enabled=False):
+                *_, figures, _ = self._play(batch, member, [run_seed(), 1])
+            if self.trainer.is_global_zero:  # every rank has all the samples
+                self.tally.add(of_policy(self.policy.members, member, figures))
+        self.policy.trunks = held
+
+    test_step = validation_step
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        self.policy.trunks = None
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        minibatches = [[each.state_dict() for each in own] for own in self._minibatches]
+        checkpoint["ppo"] = {
+            "betas": self.betas,
+            "anchors": self.episodes.anchors,
+            "minibatches": minibatches,
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        state = checkpoint["ppo"]
+        self.betas, self.policy.trunks = list(state["betas"]), {}
+        self.episodes.anchors = {prompt: anchor.cpu() for prompt, anchor in state["anchors"].items()}
+        self._minibatches = [list(map(Minibatch.from_state_dict, own)) for own in state["minibatches"]]
+
+    def _play(
+        self, batch: Batch, member: int, seed: list[int]
+    ) -> tuple[Samples, Experience, dict[str, Tensor], Tensor]:
+        """Sample and judge. The figures are [prompts, samples], and the members' rewards [..., members]."""
+        samples, basis = self.episodes.draw(self.trainer, batch, member, seed)
+        scores = self.episodes.scores(samples, basis, member)
+        if not scores.isfinite().all():
+            raise InputError(
+                f"a reward is not finite at step {self.global_step}; check the reward run and the rule"
+            )
+        experience = Experience(
+            self.trainer, self.policy, member, self.critics[member], samples.items, self.update
+        )
+        figures = sample_figures(samples, experience.log_ratios.sum(1)) | {"score": scores}
+        return samples, experience, figures, member_rewards(self.episodes.goals[member].reward, basis)
+
+    def _collect(self, batch: Batch, member: int, rollout: int) -> list[Minibatch]:
+        samples, experience, measured, rewards = self._play(
+            batch, member, [run_seed(), 2, self.current_epoch, rollout]
+        )
+        figures = {name: float(values.mean()) for name, values in measured.items()} | {
+            "beta": self.betas[member]
+        }
+        figures |= reward_figures(self.episodes.goals[member].reward, rewards.mean((0, 1)))
+        log_figures(self, "rollout", of_policy(self.policy.members, member, figures))
+        log_texts(self, f"rollout/{self.policy.members[member]}", samples.prompts, samples.texts)
+        minibatches = experience.minibatches(
+            ppo.against_other_samples(measured["score"]).flatten(), self.betas[member]
+        )
+        if self.kl.target is not None:
+            rate = min(len(samples.items) / self.kl.horizon, 1)
+            self.betas[member] = ppo.adapted_beta(self.betas[member], figures["kl"], self.kl.target, rate)
+        return minibatches
+
+    def _count(self, training: Feedback) -> None:
+        prompts = [training.prompts[prompt] for prompt in training.prompt]
+        openings = self.policy.text.openings(prompts, self.rollout.max_new_tokens)
+        if truncated := sum(opening.truncated for opening in openings):
+            logger.info(f"{truncated:,} training prompts are cut to leave room for a response.")
+        tokens = sum(count(opening.prompt) for opening in openings)
+        self.counts = {
+            "train_records": len(prompts),
+            "train_tokens": tokens,
+            "truncated": truncated,
+            "dropped": 0,
+        }
+
+
+def _distinct_prompts(feedback: Feedback) -> Feedback:
+    """A record for each prompt of each split."""
+    first = np.unique(np.column_stack([feedback.split, feedback.prompt]), axis=0, return_index=True)[1]
+    kept = feedback.select(np.sort(first))
+    note = f"PPO uses only the prompts: {len(kept):,} distinct ones in {len(feedback):,} records."
+    return kept if feedback.kind == "prompts" and len(kept) == len(feedback) else kept.noting(note)

@@ -1,0 +1,17 @@
+"""Small things that every rank needs from every other."""
+
+from typing import Any, TypeVar
+
+import torch
+from lightning import Trainer
+
+Value = TypeVar("Value")
+
+
+def from_all_ranks(trainer: Trainer, own: list[Value]) -> list[Value]:
+    """Every rank's list, joined in the order of the ranks. Tensors in them must be on the CPU."""
+    if trainer.world_size == 1:
+        return own
+    lists: list[Any] = [None] * trainer.world_size
+    torch.distributed.all_gather_object(lists, own)
+    return [value for each in lists for value in each]

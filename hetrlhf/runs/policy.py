@@ -1,0 +1,42 @@
+"""A policy's part of the run folder."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from hetrlhf.models.config import BackboneConfig
+from hetrlhf.models.policy import Policy
+from hetrlhf.runs.manifest import BACKBONE_FOLDER
+
+_BACKBONE_SETTINGS = ("frozen", "lora_rank", "max_length")
+_SETTINGS = ("members", "annotators", "temperature")
+
+
+def write_policy(policy: Policy, folder: Path) -> dict[str, Any]:
+    """Write the weights, and return the manifest's entries."""
+    policy.save(folder / BACKBONE_FOLDER)
+    weights = {name: weight.detach().cpu().contiguous() for name, weight in policy.own_weights().items()}
+    save_file(weights, _own_file(policy, folder))
+    backbone = {name: getattr(policy.config, name) for name in _BACKBONE_SETTINGS}
+    described = {"type": "policy", "base_model": policy.config.name, "backbone": backbone}
+    return described | {name: getattr(policy, name) for name in _SETTINGS}
+
+
+@torch.no_grad()
+def read_policy(manifest: dict[str, Any], folder: Path) -> Policy:
+    settings = {name: manifest["backbone"][name] for name in _BACKBONE_SETTINGS}
+    config = BackboneConfig(str(folder / BACKBONE_FOLDER), **settings)
+    policy = Policy(config, **{name: manifest[name] for name in _SETTINGS})
+    policy.config.name = manifest["base_model"]
+    stored, wanted = load_file(_own_file(policy, folder)), policy.own_weights()
+    if {name: w.shape for name, w in stored.items()} != {name: w.shape for name, w in wanted.items()}:
+        raise ValueError(f"{_own_file(policy, folder).name} does not hold this model's weights")
+    for name, weight in wanted.items():
+        weight.copy_(stored[name])
+    return policy
+
+
+def _own_file(policy: Policy, folder: Path) -> Path:
+    return folder / ("adapters.safetensors" if policy.config.lora_rank else "reference.safetensors")

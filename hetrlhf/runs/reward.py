@@ -1,0 +1,50 @@
+"""A reward model's part of the run folder."""
+
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+
+from hetrlhf.models.backbone import Backbone, BackboneConfig
+from hetrlhf.models.evidence import Curvature
+from hetrlhf.models.reward import RewardModel
+from hetrlhf.runs.heads import build_head
+from hetrlhf.runs.manifest import BACKBONE_FOLDER
+
+_HEAD = "head.safetensors"
+_CURVATURE = "curvature.safetensors"
+_MEMBERSHIP = ("member_kind", "members", "annotators", "clusters")
+# Settings that shape the scores. The others are about the machine, so the folder has no say in them.
+_BACKBONE_SETTINGS = ("frozen", "max_length", "pooling", "read_prompt")
+
+
+def write_reward(model: RewardModel, folder: Path) -> dict[str, Any]:
+    """Write the weights, and return the manifest's entries."""
+    tensors = {
+        name: tensor.detach().cpu().contiguous().clone()
+        for name, tensor in model.state_dict().items()
+        if not name.startswith("backbone.")
+    }
+    model.backbone.save(folder / BACKBONE_FOLDER)
+    save_file(tensors, folder / _HEAD)
+    if model.curvature is not None:
+        save_file(vars(model.curvature), folder / _CURVATURE)
+    return {
+        "type": "reward",
+        "base_model": model.backbone.config.name,
+        "backbone": {name: getattr(model.backbone.config, name) for name in _BACKBONE_SETTINGS},
+        "head": {"kind": model.head.kind, "settings": model.head.settings()},
+    } | {name: getattr(model, name) for name in _MEMBERSHIP}
+
+
+def read_reward(manifest: dict[str, Any], folder: Path) -> RewardModel:
+    head = build_head(**manifest["head"])
+    tensors = load_file(folder / _HEAD)
+    settings = {name: manifest["backbone"][name] for name in _BACKBONE_SETTINGS}
+    backbone = Backbone(BackboneConfig(str(folder / BACKBONE_FOLDER), **settings))
+    backbone.config.name = manifest["base_model"]
+    model = RewardModel(backbone, head, **{name: manifest[name] for name in _MEMBERSHIP})
+    model.load_state_dict(backbone.state_dict(prefix="backbone.") | tensors)
+    if (folder / _CURVATURE).exists():
+        model.curvature = Curvature(**load_file(folder / _CURVATURE))
+    return model
