@@ -9,7 +9,7 @@ from hetrlhf.api.adapt import require_personal
 from hetrlhf.api.opening import Precision, Run, open_run
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.read import read_feedback, require_kind
-from hetrlhf.feedback.records import Prompt
+from hetrlhf.feedback.records import as_written
 from hetrlhf.feedback.sources import Source
 from hetrlhf.files import require_output_file, write_json_lines
 
@@ -63,7 +63,7 @@ def ask(
     asked = pairs[chosen].gather(1, representation.key[pairs[chosen]].argsort(dim=1))
     rows = [
         {
-            "prompt": _as_written(feedback.prompts[feedback.item_prompt[first]]),
+            "prompt": as_written(feedback.prompts[feedback.item_prompt[first]]),
             "response_a": feedback.responses[first],
             "response_b": feedback.responses[second],
             "annotator": annotator,
@@ -74,7 +74,3 @@ def ask(
     if out is not None:
         write_json_lines(out, rows)
     return rows
-
-
-def _as_written(prompt: Prompt) -> str | list[dict[str, str]]:
-    return prompt if isinstance(prompt, str) else [{"role": role, "content": text} for role, text in prompt]

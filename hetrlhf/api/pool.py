@@ -6,17 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from hetrlhf.convex.vcg import log_vcg_costs
 from hetrlhf.feedback.opinions import Profiles, as_distributions, profiles, require_unvetoed
 from hetrlhf.feedback.read import read_feedback, require_kind
-from hetrlhf.feedback.records import Feedback
+from hetrlhf.feedback.records import Feedback, as_written
 from hetrlhf.feedback.sources import Source
 from hetrlhf.files import require_output_file, write_json_lines
-from hetrlhf.functional.divergences import NO_COSTS_AT_INFINITY
-from hetrlhf.functional.numerics import checked_alpha
-from hetrlhf.functional.pooling import pool_opinions
 
 
 @dataclass(frozen=True)
@@ -37,11 +31,14 @@ def pool(
         out: a JSON Lines file to write the rows to.
         columns: our column names mapped to the table's.
     """
-    alpha = checked_alpha(alpha)
     require_output_file(out, data)
     feedback = read_feedback(data, columns)
     require_kind(feedback, ["opinions"], "pooling")
     feedback = as_distributions(feedback.compact())
+    from hetrlhf.functional.divergences import NO_COSTS_AT_INFINITY
+    from hetrlhf.functional.numerics import checked_alpha
+
+    alpha = checked_alpha(alpha)
     require_unvetoed(feedback, alpha)
 
     by_prompt = {prompt: row for batch in profiles(feedback) for prompt, row in _rows(feedback, batch, alpha)}
@@ -58,14 +55,18 @@ def pool(
 
 
 def _rows(feedback: Feedback, batch: Profiles, alpha: float) -> Iterator[tuple[int, dict[str, Any]]]:
+    import torch
+
+    from hetrlhf.convex.vcg import log_vcg_costs
+    from hetrlhf.functional.pooling import pool_opinions
+
     opinions = torch.from_numpy(batch.opinions)
     pooled = pool_opinions(opinions, alpha).tolist()
     log_costs = log_vcg_costs(opinions, alpha) if math.isfinite(alpha) else None
     costs = [] if log_costs is None else log_costs.exp().tolist()
     for index, prompt in enumerate(batch.prompt.tolist()):
-        text = feedback.prompts[prompt]
         row: dict[str, Any] = {
-            "prompt": text if isinstance(text, str) else [{"role": r, "content": c} for r, c in text],
+            "prompt": as_written(feedback.prompts[prompt]),
             "responses": [feedback.responses[item] for item in batch.items[index].tolist()],
             "pooled": pooled[index],
             "costs": None,

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hetrlhf.feedback.records import Messages, Prompt
-from hetrlhf.feedback.tables import Table
+from hetrlhf.feedback.tables import Coded, Table
 
 MAX_TEXT_CHARACTERS = 1_000_000
 _MISSING = {"", "na", "n/a", "nan", "null", "none", "-"}
@@ -19,20 +19,15 @@ _THOUSANDS_POINT = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
 Value = TypeVar("Value")
 
 
-def convert(table: Table, column: str, parse: Callable[[Any], Value]) -> list[Value]:
+def convert(table: Table, column: str, parse: Callable[[Any], Any]) -> Coded:
     """Parse every cell; `parse` raises ValueError with the cause."""
-    cells = table.columns[column]
-    cell = None
+    cells = Coded.of(table.columns[column])
+    parsed: list[Any] = []
     try:
-        if set(map(type, cells)) == {str}:
-            parsed = {}
-            for cell in dict.fromkeys(cells):
-                parsed[cell] = parse(cell)
-            return list(map(parsed.__getitem__, cells))
-        return [parse(cell := each) for each in cells]
+        parsed.extend(map(parse, cells.values))
     except ValueError as error:
-        row = next(row for row, other in enumerate(cells) if other is cell)
-        raise table.error(row, f"'{column}' {error}") from None
+        raise table.error(int((cells.codes == len(parsed)).argmax()), f"'{column}' {error}") from None
+    return Coded(parsed, cells.codes)
 
 
 def text_or_messages(cell: Any) -> Prompt:
@@ -85,7 +80,7 @@ def number(cell: Any) -> float:
             written = written.replace(",", ".")
     try:
         value = float(written) / scale
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         value = math.inf
     if math.isinf(value) or isinstance(cell, bool):
         raise ValueError(f"must be a finite number such as 1234.5, not {cell!r:.60}")
@@ -95,8 +90,9 @@ def number(cell: Any) -> float:
 def numbers(table: Table, column: str, *, required: bool) -> np.ndarray:
     """[rows] float64."""
     cells = table.columns[column]
-    if not set(map(type, cells)) <= {int, float} or np.isinf(values := np.array(cells, float)).any():
-        values = np.array(convert(table, column, number))
+    floats = isinstance(cells, np.ndarray) or set(map(type, cells)) == {float}
+    if not floats or np.isinf(values := np.array(cells)).any():
+        values = convert(table, column, number).array()
         row = _first_match(_THOUSANDS_POINT, cells)
         if row is not None and any(
             _first_match(_DECIMAL_COMMA, c) is not None for c in table.columns.values()
@@ -140,4 +136,6 @@ def _is_message(message: Any) -> bool:
 def _within_limit(text: str) -> str:
     if len(text) > MAX_TEXT_CHARACTERS:
         raise ValueError(f"has {len(text):,} characters; the limit is {MAX_TEXT_CHARACTERS:,}")
+    if not text.isascii():
+        text.encode()  # a lone surrogate raises a ValueError here, and would crash the tokenizer
     return text

@@ -23,9 +23,10 @@ from hetrlhf.feedback.records import (
     Prompt,
 )
 from hetrlhf.feedback.sources import Source, read_source, source_name
-from hetrlhf.feedback.tables import Table, column_name
+from hetrlhf.feedback.tables import Coded, Table, column_name
 
 MAX_RECORD_CELLS = 200_000_000
+MAX_RANKED_PAIRS = 50_000_000
 _SPLIT = cells.one_of(
     dict.fromkeys(("train", "training"), TRAIN)
     | dict.fromkeys(("validation", "valid", "val", "dev", "eval", "valid1", "valid2"), VALIDATION)
@@ -106,25 +107,39 @@ class _Rows:
             )
         self.kind = kind
         prompts, responses = _texts(table, response_columns)
-        prompt = list(map(self.prompts.__getitem__, prompts))
-        items = [list(map(self.items.__getitem__, zip(prompt, side, strict=True))) for side in responses]
+        prompt = prompts.array(self.prompts.__getitem__)
         names = _optional(table, "annotator", cells.identifier, None)
-        if kind in _VALUE_COLUMN and None in names:
-            raise table.error(names.index(None), "'annotator' is missing")
-        if "annotator" in table.columns and responses and None in names:
-            for row, (name, *texts) in enumerate(zip(names, *responses, strict=True)):
-                if name is None and not any(texts):
-                    raise table.error(row, "no annotator and no response: remove totals and rows of units")
-        self.arrays["prompt"].append(np.array(prompt))
-        self.arrays["items"].append(np.array(items, np.int64).reshape(len(items), len(table)).T)
-        self.arrays["annotator"].append(np.array(list(map(self.annotators.__getitem__, names))))
-        self.arrays["split"].append(np.array(_optional(table, "split", _SPLIT, UNSPLIT), np.int8))
+        annotator = names.array(self.annotators.__getitem__)
+        if (nameless := annotator == ANONYMOUS).any():
+            if kind in _VALUE_COLUMN:
+                raise table.error(int(nameless.argmax()), "'annotator' is missing")
+            blank = np.all([nameless, *(side.array(len) == 0 for side in responses)], axis=0)
+            if "annotator" in table.columns and responses and blank.any():
+                cause = "no annotator and no response: remove totals and rows of units"
+                raise table.error(int(blank.argmax()), cause)
+        self.arrays["prompt"].append(prompt)
+        self.arrays["items"].append(self._items(prompt, responses))
+        self.arrays["annotator"].append(annotator)
+        self.arrays["split"].append(_optional(table, "split", _SPLIT, UNSPLIT).array().astype(np.int8))
         self.values.append(self._values(table, kind, response_columns))
-        self.places.append(replace(table, columns={}, numbers=np.array(table.numbers)))  # type: ignore[arg-type]
+        self.places.append(replace(table, columns={}))
+
+    def _items(self, prompt: np.ndarray, responses: list[Coded]) -> np.ndarray:
+        """[rows, sides]. Items are numbered as they come row by row, however the file was cut into chunks."""
+        texts: list[str] = []
+        text = np.empty((len(prompt), len(responses)), np.int64)
+        for at, side in enumerate(responses):
+            text[:, at] = side.codes + len(texts)
+            texts += side.values
+        keys, first, index = np.unique(prompt[:, None] * len(texts) + text, True, True)
+        order, items = first.argsort(), np.empty_like(keys)
+        parts = (divmod(key, len(texts)) for key in keys[order].tolist())
+        items[order] = [self.items[own, texts[at]] for own, at in parts]
+        return items[index].reshape(text.shape)
 
     def _values(self, table: Table, kind: Kind, response_columns: tuple[str, ...]) -> dict[str, np.ndarray]:
         if response_columns == layouts.A_OR_B:
-            return {"win": np.array(_optional(table, "choice", _CHOICE, 0.5))}
+            return {"win": _optional(table, "choice", _CHOICE, 0.5).array()}
         if kind == "comparisons":
             return {"win": np.ones(len(table))}
         if kind in _VALUE_COLUMN:
@@ -172,6 +187,9 @@ class _Rows:
         if len(sizes) * sizes.max() > MAX_RECORD_CELLS:
             cause = f"{len(sizes):,} records of up to {sizes.max():,} responses are over the limit"
             raise self._error(order[starts[sizes.argmax()]], f"{cause} of {MAX_RECORD_CELLS:,} cells")
+        if rows.kind == "rankings" and (pairs := (sizes * (sizes - 1) // 2).sum()) > MAX_RANKED_PAIRS:
+            cause = f"rankings of up to {sizes.max():,} responses imply {pairs:,} pairs, over the limit"
+            raise self._error(order[starts[sizes.argmax()]], f"{cause} of {MAX_RANKED_PAIRS:,}")
         source_rows = np.full((len(sizes), sizes.max()), PADDING)
         source_rows[np.arange(sizes.max()) < sizes[:, None]] = order
         filled = source_rows != PADDING
@@ -193,25 +211,29 @@ class _Rows:
         return place.error(row, cause)
 
 
-def _optional(table: Table, column: str, parse: Any, default: Any) -> list[Any]:
-    return cells.convert(table, column, parse) if column in table.columns else [default] * len(table)
+def _optional(table: Table, column: str, parse: Any, default: Any) -> Coded:
+    if column in table.columns:
+        return cells.convert(table, column, parse)
+    return Coded([default], np.zeros(len(table), np.int64))
 
 
-def _texts(table: Table, response_columns: tuple[str, ...]) -> tuple[list[Prompt], list[list[Any]]]:
+def _texts(table: Table, response_columns: tuple[str, ...]) -> tuple[Coded, list[Coded]]:
     """Each row's prompt, and its responses column by column."""
     prompts = _optional(table, "prompt", cells.text_or_messages, None)
     responses = [cells.convert(table, column, cells.text_or_messages) for column in response_columns]
-    if "prompt" in table.columns and all(set(map(type, side)) == {str} for side in responses):
+    if "prompt" in table.columns and all(set(map(type, side.values)) == {str} for side in responses):
         return prompts, responses
-    for row, prompt in enumerate(prompts):
-        contexts = set()
-        for column, side in zip(response_columns, responses, strict=True):
+    rows = []
+    for row, (prompt, *sides) in enumerate(zip(prompts, *responses, strict=True)):
+        turns = []
+        for column, side in zip(response_columns, sides, strict=True):
             try:
-                context, side[row] = cells.split_turn(prompt, side[row])
+                turns.append(cells.split_turn(prompt, side))
             except ValueError as error:
                 raise table.error(row, f"'{column}' {error}") from None
-            contexts.add(context)
-        if len(contexts) > 1:
+        contexts, replies = zip(*turns, strict=True)
+        if len(set(contexts)) > 1:
             raise table.error(row, "the two conversations differ before their last message")
-        prompts[row] = contexts.pop()
+        rows.append((contexts[0], *replies))
+    prompts, *responses = map(Coded.of, zip(*rows, strict=True))
     return prompts, responses

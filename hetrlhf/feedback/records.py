@@ -106,6 +106,11 @@ class Feedback:
         return replace(self, notes=(*self.notes, note))
 
 
+def as_written(prompt: Prompt) -> str | list[dict[str, str]]:
+    """A prompt as a table holds it: text, or a list of messages."""
+    return prompt if isinstance(prompt, str) else [{"role": role, "content": text} for role, text in prompt]
+
+
 def group_indices(labels: np.ndarray) -> list[np.ndarray]:
     """The positions of each distinct value of `labels` [n], in ascending order of value."""
     order = np.argsort(labels, kind="stable")

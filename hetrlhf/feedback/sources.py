@@ -9,14 +9,8 @@ from typing import Any
 
 from hetrlhf.errors import InputError
 from hetrlhf.feedback import tldr
-from hetrlhf.feedback.tables import (
-    CHUNK_ROWS,
-    Table,
-    read_table,
-    table_suffix,
-    tables_of_arrow,
-    tables_of_rows,
-)
+from hetrlhf.feedback.formats import read_table, table_suffix
+from hetrlhf.feedback.tables import CHUNK_ROWS, Table, tables_of_arrow, tables_of_rows
 
 Source = Any
 """A path, an address, a hub name (`owner/name[:subset]`), a Dataset(Dict), a DataFrame or rows."""

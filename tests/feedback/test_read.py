@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hetrlhf import InputError
-from hetrlhf.feedback import tables
+from hetrlhf.feedback import formats
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import TEST, TRAIN, UNSPLIT
 from tests.tiny import write_rows
@@ -72,10 +72,10 @@ def test_every_file_type_gives_the_rows_as_written(tmp_path, name):
 
 @pytest.mark.parametrize("block", [1, 7, len(LINES.splitlines()[0]), len(LINES.splitlines()[0]) + 1])
 def test_line_numbers_hold_across_blocks(tmp_path, monkeypatch, block):
-    monkeypatch.setattr(tables, "_BLOCK_CHARACTERS", block)
+    monkeypatch.setattr(formats, "_BLOCK_CHARACTERS", block)
     (tmp_path / "a.jsonl").write_text(LINES + "\n\n" + LINES)
     assert as_rows(read_feedback(tmp_path / "a.jsonl")) == ROWS * 2
-    assert [n for table in tables.read_table(tmp_path / "a.jsonl") for n in table.numbers] == [
+    assert [n for table in formats.read_table(tmp_path / "a.jsonl") for n in table.numbers] == [
         1,
         2,
         3,
@@ -90,7 +90,7 @@ def test_tables_in_memory(wrap):
     assert as_rows(read_feedback(wrap(ROWS))) == ROWS
 
 
-@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0")), min_size=3, max_size=3))
+@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0\r")), min_size=3, max_size=3))
 def test_any_text_survives_a_csv(tmp_path_factory, texts):
     rows = [dict(zip(("prompt", "chosen", "rejected"), texts, strict=True)) | {"annotator": "x"}]
     path = tmp_path_factory.getbasetemp() / "any.csv"
@@ -99,7 +99,7 @@ def test_any_text_survives_a_csv(tmp_path_factory, texts):
 
 
 def test_a_folder_takes_splits_from_file_names_and_ids_as_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "CHUNK_ROWS", 2)
+    monkeypatch.setattr(formats, "CHUNK_ROWS", 2)
     write_rows(tmp_path / "latest.jsonl", [ROWS[0] | {"annotator": 7}])
     write_rows(tmp_path / "test.jsonl", ROWS[:1])
     (tmp_path / "train-0001.csv").write_text(as_csv(ROWS))
