@@ -33,7 +33,7 @@ class Tiling:
         tiles = []
         for start in range(0, length, size):
             queries = slice(start, min(start + size, length))
-            first = int(self.visible[queries].any(0).byte().argmax()) // ALIGNMENT * ALIGNMENT
+            first = int(self.visible[queries].view(torch.uint8).amax(0).argmax()) // ALIGNMENT * ALIGNMENT
             keys = slice(first, queries.stop)
             tiles.append(Tile(keys, self.mask[queries, keys].contiguous()))
         return tiles
@@ -45,8 +45,8 @@ def block_mask(visible: Tensor, dtype: torch.dtype, read: Tensor | None, top_lay
     `read` [n], if given, lists the only positions whose output of `top_layer` matters.
     """
     device = next(top_layer.parameters()).device
-    mask = torch.full((1, 1, *visible.shape), torch.finfo(dtype).min, dtype=dtype, device=device)
-    mask.masked_fill_(visible.to(device), 0)
+    # By arithmetic on bytes, since torch's boolean kernels are not vectorised on a CPU.
+    mask = visible.view(torch.uint8).to(device, dtype).sub_(1).mul_(torch.finfo(dtype).max)[None, None]
     mask.tiling = Tiling(visible, mask.detach(), read, top_layer)  # type: ignore[attr-defined]
     return mask
 

@@ -5,15 +5,17 @@ cost no forward pass.
 """
 
 import re
-from functools import lru_cache
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from hetrlhf.feedback.records import Feedback, Prompt
+from hetrlhf.feedback.records import Feedback, group_indices
 
 OVERLAP_WIDTH = 4
+_WORD = re.compile(r"\w+")
+_ASCII_WORDS = "".join(each.lower() if _WORD.match(each) else " " for each in map(chr, range(128)))
 
 
 def word_overlap(feedback: Feedback) -> Tensor:
@@ -22,23 +24,24 @@ def word_overlap(feedback: Feedback) -> Tensor:
     They are the response's words found in the prompt, the prompt's words found in the response, the
     response's word pairs found in the prompt, and the response's words that are not repeats.
     """
-    shares = []
-    for response, prompt in zip(feedback.responses, feedback.item_prompt, strict=True):
-        prompt_words, prompt_pairs = _vocabulary(feedback.prompts[prompt])
-        sequence = _words(response)
-        words, pairs = set(sequence), set(pairwise(sequence))
-        common = len(words & prompt_words)
-        counts = (common, common, len(pairs & prompt_pairs), len(words))
-        totals = (len(words), len(prompt_words), len(pairs), len(sequence))
-        shares.append([count / max(total, 1) for count, total in zip(counts, totals, strict=True)])
-    return torch.tensor(shares).reshape(-1, OVERLAP_WIDTH)
-
-
-@lru_cache(maxsize=256)
-def _vocabulary(prompt: Prompt) -> tuple[set[str], set[tuple[str, str]]]:
-    words = _words(prompt if isinstance(prompt, str) else " ".join(content for _, content in prompt))
-    return set(words), set(pairwise(words))
+    shares = np.zeros((len(feedback.responses), OVERLAP_WIDTH), np.float32)
+    for items in group_indices(feedback.item_prompt):
+        prompt = feedback.prompts[feedback.item_prompt[items[0]]]
+        context = _words(prompt if isinstance(prompt, str) else " ".join(content for _, content in prompt))
+        prompt_words, prompt_pairs = set(context), set(pairwise(context))
+        for item in items.tolist():
+            sequence = _words(feedback.responses[item])
+            words, pairs = set(sequence), set(pairwise(sequence))
+            common = len(words & prompt_words)
+            shares[item] = (
+                common / (len(words) or 1),
+                common / (len(prompt_words) or 1),
+                len(pairs & prompt_pairs) / (len(pairs) or 1),
+                len(words) / (len(sequence) or 1),
+            )
+    return torch.from_numpy(shares)
 
 
 def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.lower())
+    # The same words either way; translating ASCII is several times faster than matching.
+    return text.translate(_ASCII_WORDS).split() if text.isascii() else _WORD.findall(text.lower())

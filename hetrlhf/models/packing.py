@@ -80,15 +80,15 @@ class Pack:
 
     def visibility(self) -> Tensor:
         """[length, length] bool, for a packed row: a token sees its own segment's past, and its prompt."""
-        visible = torch.eye(self.shape[1], dtype=torch.bool)
+        visible = np.eye(self.shape[1], dtype=bool)
         prompt = slice(0, 0)
         for segment, span in zip(self.segments, self.spans, strict=True):
-            visible[span, span] = True
+            visible[span, span] = np.tri(span.stop - span.start, dtype=bool)
             if segment.context:
                 visible[span, prompt] = True
             else:
                 prompt = span
-        return visible.tril_()
+        return torch.from_numpy(visible)
 
     def _filled(self, values: list) -> Tensor:
         flat = np.zeros(self.shape[0] * self.shape[1], np.int64)

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hetrlhf.errors import InputError
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import PADDING, Feedback
 from hetrlhf.functional.aggregation import member_shares
@@ -17,6 +16,7 @@ from hetrlhf.models.backbone import Backbone
 from hetrlhf.models.bayesian import BayesianHead
 from hetrlhf.models.evidence import Curvature, Evidence
 from hetrlhf.models.head import POPULATION, Head, Representation
+from hetrlhf.models.members import find_member
 
 MemberKind = Literal["population", "annotator", "cluster", "axis"]
 
@@ -66,13 +66,7 @@ class RewardModel(nn.Module):
 
     def member_index(self, name: str | None) -> int:
         """The member of this name, or the one that scores for this annotator; None in a one-member run."""
-        known = dict(self.annotators) | {member: index for index, member in enumerate(self.members)}
-        if name is None and len(self.members) == 1:
-            return 0
-        if name is None or str(name) not in known:
-            listed = ", ".join(self.members[:5]) + (", ..." if len(self.members) > 5 else "")
-            raise InputError(f"name one of the run's {len(self.members):,} members ({listed}), not {name!r}")
-        return known[str(name)]
+        return find_member(name, self.members, self.annotators)
 
     def member_weights(self) -> Tensor:
         """Each member's share of an aggregate: a cluster's share of annotators, else equal. [members]."""

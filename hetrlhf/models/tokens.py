@@ -2,17 +2,23 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from importlib.metadata import version
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
+import orjson
+import torch
+import xxhash
 from tqdm.auto import tqdm
 
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.records import Feedback, Messages, Prompt
+from hetrlhf.feedback.records import Feedback, Messages, Prompt, group_indices
+from hetrlhf.models.cache import StateCache
 
 TOKEN_BYTES = 4
-_TEXTS_A_CALL = 1024
+_CHARACTERS_A_CALL = 1_000_000
 _PROMPT_CUTS = 8
 
 
@@ -44,10 +50,14 @@ class TextEncoder:
 
     No EOS follows the response: a base model's state there is about the next document. On SmolLM2, two
     summaries of a post differ 25 times less at EOS than at their last token. An empty response is EOS alone.
+
+    A large table's tokens are kept on disk, within `cache_gb`.
     """
 
-    def __init__(self, tokenizer: Any, max_length: int, *, causal: bool, read_prompt: bool) -> None:
-        self.tokenizer, self.max_length = tokenizer, max_length
+    def __init__(
+        self, tokenizer: Any, max_length: int, *, causal: bool, read_prompt: bool, cache_gb: float = 0
+    ) -> None:
+        self.tokenizer, self.max_length, self.cache_gb = tokenizer, max_length, cache_gb
         self.causal, self.read_prompt = causal, read_prompt
         sample = tokenizer("a", return_special_tokens_mask=True)
         ordinary = np.flatnonzero(np.array(sample["special_tokens_mask"]) == 0)
@@ -69,7 +79,7 @@ class TextEncoder:
             self._fit(
                 prompts[prompt], (start + response[:room] + self._end) or self._empty, len(response) > room
             )
-            for prompt, response in zip(feedback.item_prompt, responses, strict=True)
+            for prompt, response in zip(feedback.item_prompt.tolist(), responses, strict=True)
         ]
 
     def prompts(self, prompts: Sequence[Prompt]) -> list[bytes]:
@@ -107,16 +117,31 @@ class TextEncoder:
             ) from None
 
     def _tokenize(self, texts: list[str], *, special_as_text: bool) -> Iterator[bytes]:
-        starts = range(0, len(texts), _TEXTS_A_CALL)
-        for start in tqdm(starts, desc="Tokenising", delay=2, leave=False, disable=None):
-            encoded = self.tokenizer(
-                texts[start : start + _TEXTS_A_CALL],
-                add_special_tokens=False,
-                split_special_tokens=special_as_text,
-                return_attention_mask=False,
-                verbose=False,
-            )
-            yield from map(to_bytes, encoded["input_ids"])
+        options = {"add_special_tokens": False, "split_special_tokens": special_as_text}
+        batches = group_indices(np.cumsum([len(text) + 1 for text in texts]) // _CHARACTERS_A_CALL)
+        cache = self._cache() if len(batches) > 1 else None
+        for batch in tqdm(batches, desc="Tokenising", delay=2, leave=False, disable=None):
+            own = texts[batch[0] : batch[-1] + 1]
+            key = (orjson.dumps(options), orjson.dumps(own))
+            # An entry is each text's length, and then all their ids.
+            if (stored := cache.get([key]).get(key) if cache else None) is None:
+                ids = self.tokenizer(own, **options, return_attention_mask=False, verbose=False)["input_ids"]
+                stored = torch.from_numpy(np.fromiter(chain(map(len, ids), *ids), np.int32))
+                if cache:
+                    cache.put({key: stored})
+            entry = stored.numpy().tobytes()
+            ends = accumulate(stored[: len(own)].tolist(), initial=len(own))
+            yield from (entry[start * TOKEN_BYTES : end * TOKEN_BYTES] for start, end in pairwise(ends))
+
+    def _cache(self) -> StateCache | None:
+        """Holds the tokenizer's own answers, named by its whole definition: our code cannot outdate them."""
+        if not self.cache_gb or not self.tokenizer.is_fast:
+            return None
+        definition = orjson.loads(self.tokenizer.backend_tokenizer.to_str())
+        definition |= {"padding": None, "truncation": None}  # each call sets these anew
+        definition["by"] = [type(self.tokenizer).__name__, *map(version, ("tokenizers", "transformers"))]
+        name = xxhash.xxh3_128_hexdigest(orjson.dumps(definition))
+        return StateCache(f"tokens-{name}", torch.int32, self.cache_gb * 1e9)
 
 
 def _as_text(prompt: str | Messages) -> str:

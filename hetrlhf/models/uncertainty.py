@@ -21,7 +21,7 @@ from hetrlhf.models.head import POPULATION, Representation
 if TYPE_CHECKING:
     from hetrlhf.models.reward import RewardModel
 
-_CHUNK_FLOATS = 2**21
+_CHUNK_FLOATS = 2**18
 
 
 def by_chunks(function: Callable[[Tensor], Tensor], rows: Tensor, floats_a_row: int) -> Tensor:

@@ -1,8 +1,11 @@
+import copy
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hetrlhf.feedback.read import read_feedback
+from hetrlhf.models import tokens
 from hetrlhf.models.tokens import TextEncoder, to_ids
 from tests import tiny
 
@@ -61,3 +64,39 @@ def test_truncation_shortens_the_prompt_before_the_response(prompt_length, respo
 def test_a_long_prompt_is_cut_alike_for_responses_of_similar_length():
     (first, _), (second, _) = encode([{"prompt": "#" * 900, "chosen": "%" * 10, "rejected": "%" * 20}], 256)
     assert first == second
+
+
+class Counting:
+    """A tokenizer that counts the texts that it is given."""
+
+    def __init__(self, tokenizer):
+        self.tokenizer, self.texts = tokenizer, 0
+
+    def __getattr__(self, name):
+        return getattr(self.tokenizer, name)
+
+    def __call__(self, texts, **options):
+        self.texts += len(texts) if isinstance(texts, list) else 0
+        return self.tokenizer(texts, **options)
+
+
+def test_cached_tokens_are_reused_and_follow_the_text_and_the_tokenizer(empty_cache, monkeypatch):
+    monkeypatch.setattr(tokens, "_CHARACTERS_A_CALL", 20)
+    texts = ["Take the train.", "", "Travel alone.", "a</s>b", "Go to bed early.", "Rent a car."]
+
+    def tokenised(tokenizer, texts, special_as_text=True):
+        counting = Counting(tokenizer)
+        encoder = TextEncoder(counting, 64, causal=True, read_prompt=True, cache_gb=1)
+        ids = [to_ids(each).tolist() for each in encoder._tokenize(texts, special_as_text=special_as_text)]
+        assert (
+            ids == tokenizer(texts, add_special_tokens=False, split_special_tokens=special_as_text).input_ids
+        )
+        return counting.texts
+
+    assert tokenised(TOKENIZER, texts) == len(texts)
+    assert tokenised(copy.deepcopy(TOKENIZER), texts) == 0
+    assert 0 < tokenised(TOKENIZER, [*texts[:-1], "Rent a bus."]) < len(texts)
+    assert tokenised(TOKENIZER, texts, special_as_text=False) == len(texts)
+    changed = copy.deepcopy(TOKENIZER)
+    changed.add_tokens(["the train"])
+    assert tokenised(changed, texts) == len(texts)

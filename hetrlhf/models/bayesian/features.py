@@ -14,7 +14,7 @@ _LINEAR_COMPONENTS = 128
 _KERNEL_COMPONENTS = 256
 _LANDMARKS = 1024
 _SAMPLED_PAIRS = 4096
-_CHUNK = 16384
+_CHUNK = 1024  # items whose kernel rows fit the processor's cache
 _NEGLIGIBLE = 2e-5
 
 
