@@ -1,0 +1,185 @@
+"""Seeded tables, random models and run folders for the jobs. Each is made once, in the work folder."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hetrlhf.feedback.read import read_feedback
+from hetrlhf.files import atomic, write_json_lines
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RANDOM_MODELS = {
+    "tiny-llama": ("llama", {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}),
+    "small-qwen3": ("qwen3", {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 6}),
+}
+HUB_MODELS = {
+    "pythia": "EleutherAI/pythia-70m",
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M",
+}
+# Words in a prompt and in a response, responses to a prompt, and comparisons of them.
+SHAPES = {
+    "usual": (100, 30, 4, 6),
+    "posts": (330, 35, 4, 6),
+    "long": (15, 400, 2, 1),
+    "chat": (240, 60, 2, 1),
+    "wide": (300, 20, 2000, 2000),
+    "crowd": (10, 15, 20, 1000),
+}
+
+
+def kept(suffix: str = "") -> Callable:
+    """Turn `make(self, path, *settings)` into a method of the settings that gives the path."""
+
+    def decorate(make: Callable[..., None]) -> Callable[..., str]:
+        @wraps(make)
+        def path_of(self: "Inputs", *settings: Any) -> str:
+            path = self.folder / ("-".join(map(str, (make.__name__, *settings))) + suffix)
+            if not path.exists():
+                with atomic(path) as scratch:
+                    make(self, scratch, *settings)
+            return str(path)
+
+        return path_of
+
+    return decorate
+
+
+class Inputs:
+    def __init__(self, folder: Path, tldr: Path) -> None:
+        self.folder, self.tldr = folder, tldr
+
+    @kept(".jsonl")
+    def comparisons(self, path: Path, shape: str, rows: int, annotators: int, who: str = "a") -> None:
+        write_json_lines(path, _comparisons(shape, rows, annotators, who))
+
+    @kept(".jsonl")
+    def real_tldr(self, path: Path, rows: int, annotators: int) -> None:
+        """Whole posts of batch18.json, dealt to made-up annotators."""
+        if not self.tldr.is_dir():
+            raise FileNotFoundError(f"{self.tldr} is absent; pass --data, a folder with batch18.json")
+        feedback = read_feedback(self.tldr / "batch18.json")
+        records = np.argsort(feedback.prompt, kind="stable")[:rows]
+        lines = (
+            {"prompt": feedback.prompts[feedback.prompt[record]], "annotator": f"a{at % annotators}"}
+            | dict(zip(("chosen", "rejected"), (feedback.responses[i] for i in items), strict=True))
+            for at, (record, items) in enumerate(zip(records, feedback.items[records], strict=True))
+        )
+        write_json_lines(path, lines)
+
+    @kept(".json")
+    def openai_records(self, path: Path, rows: int) -> None:
+        """Made-up text in the layout of OpenAI's comparisons."""
+        records = (
+            {
+                "info": {"id": "t3", "post": row["prompt"], "title": row["prompt"][:60], "subreddit": "r"},
+                "summaries": [{"text": row[side], "policy": "ref"} for side in ("chosen", "rejected")],
+                "choice": 0,
+                "worker": row["annotator"],
+                "split": "train",
+                "extra": {"confidence": 7},
+            }
+            for row in _comparisons("posts", rows, 50, "a")
+        )
+        write_json_lines(path, records)
+
+    @kept(".jsonl")
+    def opinions(self, path: Path, rows: int) -> None:
+        """25 annotators and 4 answers for each prompt."""
+        shares = np.random.default_rng(0).dirichlet(np.ones(4), rows // 4).ravel().tolist()
+        lines = (
+            {"prompt": f"Question {at // 100}", "response": f"Answer {at % 4}"}
+            | {"annotator": f"a{at // 4 % 25}", "probability": share}
+            for at, share in enumerate(shares)
+        )
+        write_json_lines(path, lines)
+
+    def backbone(self, name: str) -> str:
+        return HUB_MODELS.get(name) or self.random_model(name)
+
+    @kept()
+    def random_model(self, path: Path, name: str) -> None:
+        import torch
+        import transformers
+
+        architecture, sizes = RANDOM_MODELS[name]
+        heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": sizes["hidden_size"] // 2}
+        ids = {"vocab_size": len(_tokenizer()), "bos_token_id": 1, "eos_token_id": 2}
+        config = transformers.AutoConfig.for_model(
+            architecture, tie_word_embeddings=True, **sizes | heads | ids
+        )
+        torch.manual_seed(0)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(path)
+        _tokenizer().save_pretrained(path)
+
+    @kept()
+    def run(self, path: Path, backbone: str, annotators: int, head: str = "bayesian") -> None:
+        """A shared run of the real size, with meaningless weights: a brief fit to random features."""
+        import torch
+
+        from hetrlhf.models.backbone import Backbone, BackboneConfig, describe
+        from hetrlhf.models.bayesian.fit import Training
+        from hetrlhf.models.linear_head import LinearHead
+        from hetrlhf.models.reward import RewardModel
+        from hetrlhf.runs.folder import save
+
+        torch.manual_seed(0)
+        encoder = Backbone(BackboneConfig(self.backbone(backbone), frozen=1 if backbone == "minilm" else 0.7))
+        rows = _comparisons("crowd" if annotators > 1000 else "usual", max(2000, annotators), annotators, "a")
+        feedback = read_feedback(rows)
+        features = describe(feedback, torch.randn(len(feedback.responses), encoder.width))
+        if head == "bayesian":
+            fitted: Any = Training(features, feedback).personal(steps=40)
+        else:
+            fitted = LinearHead(encoder.width, annotators)
+        names = feedback.annotators
+        model = RewardModel(encoder, fitted, "annotator", names, {name: at for at, name in enumerate(names)})
+        model.summarise(features, feedback)
+        save(model, path)
+
+
+@cache
+def _tokenizer() -> Any:
+    import transformers
+
+    return transformers.AutoTokenizer.from_pretrained(TOKENIZER)
+
+
+def _writer(generator: np.random.Generator) -> Callable[[int], str]:
+    """Text of about so many words, drawn by Zipf's law from the tokenizer's whole words."""
+    pieces = _tokenizer().convert_ids_to_tokens(range(len(_tokenizer())))
+    words = [" " + piece[1:] for piece in pieces if piece[0] == "Ġ" and piece[1:].isascii() and piece[3:]]
+    chances = 1 / np.arange(1, len(words) + 1)
+    stream = np.array(words, object)[generator.choice(len(words), 2_000_000, p=chances / chances.sum())]
+
+    def write(length: int) -> str:
+        start = generator.integers(len(stream) - 2 * length)
+        return "".join(stream[start : start + int(length * generator.uniform(0.6, 1.4))])
+
+    return write
+
+
+def _comparisons(shape: str, rows: int, annotators: int, who: str) -> Iterator[dict[str, Any]]:
+    """Simulated annotators in two camps, who prefer the longer and the shorter response."""
+    generator = np.random.default_rng(0)
+    write = _writer(generator)
+    prompt_words, response_words, count, pairs = SHAPES[shape]
+    for row in range(rows):
+        if row % pairs == 0:
+            prompt: Any = write(prompt_words)
+            if shape == "chat":
+                roles = ("user", "assistant", "user", "assistant", "user")
+                prompt = [{"role": role, "content": write(prompt_words // len(roles))} for role in roles]
+            responses = [write(response_words) for _ in range(count)]
+            if count <= 20:
+                compared = itertools.cycle(itertools.combinations(responses, 2))
+            else:
+                compared = itertools.cycle(itertools.pairwise(responses))
+        annotator = row if row < annotators else int(generator.integers(annotators))
+        likes_long = annotator % 2 != (generator.random() < 0.15)
+        chosen, rejected = sorted(next(compared), key=len, reverse=bool(likes_long))
+        yield {"prompt": prompt, "chosen": chosen, "rejected": rejected, "annotator": f"{who}{annotator}"}

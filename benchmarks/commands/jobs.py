@@ -1,0 +1,142 @@
+"""What is timed. `OUT` stands for a fresh path."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from inputs import Inputs
+
+OUT = "{out}"
+USUAL = 2000
+SMALL, TENFOLD = USUAL // 4, USUAL * 10
+CROWD = 50_000
+
+
+@dataclass(frozen=True)
+class Sides:
+    ours: list[Any]
+    """A command line, or the name of a function in `stages.py` and its arguments."""
+    peer: list[Any] | None = None
+    """The name of a function in `peers.py` and its arguments."""
+    again: bool = False
+    """Time ours a second time, with the cache that the first left."""
+
+
+@dataclass(frozen=True)
+class Job:
+    sides: Callable[[Inputs, int], Sides]
+    sizes: tuple[int, ...]
+    """In rows. The peer, whose time is in proportion to them, runs on the first alone."""
+
+
+def _table(inputs: Inputs, shape: str, rows: int, annotators: int, who: str = "a") -> str:
+    if shape == "tldr":
+        return inputs.real_tldr(rows, annotators)
+    return inputs.comparisons(shape, rows, annotators, who)
+
+
+def score(
+    backbone: str,
+    shape: str,
+    inputs: Inputs,
+    rows: int,
+    *,
+    annotators: int = 20,
+    precision: str = "fp32",
+    command: str = "score",
+    options: tuple[str, ...] = (),
+    peer: bool = True,
+) -> Sides:
+    data = _table(inputs, shape, rows, annotators)
+    ours = [command, inputs.run(backbone, annotators), data, "--out", OUT, "--precision", precision, *options]
+    if backbone == "minilm":  # a frozen encoder reads the response alone, so its peer does too
+        return Sides(ours, ["embeddings", inputs.backbone(backbone), data, False])
+    return Sides(ours, ["transformers_scores", inputs.backbone(backbone), data, precision] if peer else None)
+
+
+def fit(backbone: str, shape: str, inputs: Inputs, rows: int, *, config: str = "pooled") -> Sides:
+    data, name = _table(inputs, shape, rows, 20), inputs.backbone(backbone)
+    ours = ["fit", f"--config=conf/reward/{config}.yaml", f"--data.path={data}", f"--run_dir={OUT}"]
+    ours += [f"--model.backbone.name={name}", "--data.validation_share=0"]
+    return Sides(ours, ["transformers_training", name, data])
+
+
+def compare(backbone: str, shape: str, inputs: Inputs, rows: int, *, labels: int = 40) -> Sides:
+    data, name = _table(inputs, shape, rows, rows // labels), inputs.backbone(backbone)
+    peer = ["regressions", name, data, backbone != "minilm", 5]
+    return Sides(["compare", data, "--backbone", name, "--out", OUT], peer if shape != "crowd" else None)
+
+
+def adapt(inputs: Inputs, rows: int, *, annotators: int = 20) -> Sides:
+    data = _table(inputs, "usual", rows, rows // 20, "new")
+    peer = ["regressions", inputs.backbone("tiny-llama"), data, True, 0]
+    return Sides(["adapt", inputs.run("tiny-llama", annotators), data, "--out", OUT], peer)
+
+
+def ask(inputs: Inputs, rows: int) -> Sides:
+    data = _table(inputs, "usual", rows, 20)
+    ours = ["ask", inputs.run("tiny-llama", 20), data, "--annotator", "new", "--out", OUT]
+    return Sides(ours, ["embeddings", inputs.backbone("tiny-llama"), data])
+
+
+def pool(inputs: Inputs, rows: int) -> Sides:
+    data = inputs.opinions(rows)
+    return Sides(["pool", data, "--alpha", "0", "--out", OUT], ["pandas_pool", data, OUT])
+
+
+def read(inputs: Inputs, rows: int) -> Sides:
+    data, name = inputs.openai_records(rows), inputs.backbone("smollm2")
+    return Sides(["read_and_pack", name, data], ["datasets_map", name, data, OUT], again=True)
+
+
+def peak(inputs: Inputs, rows: int) -> Sides:
+    return Sides(["share_of_peak", inputs.backbone("smollm2"), inputs.real_tldr(rows, 20), OUT])
+
+
+def typed(*words: str) -> Job:
+    return Job(lambda *_: Sides(list(words)), (0,))
+
+
+_BOTH = (SMALL, TENFOLD)
+JOBS = {
+    "start-help": typed("--help"),
+    "start-mistyped": typed("scroe"),
+    "start-score-help": typed("score", "--help"),
+    "start-fit-help": typed("fit", "--help"),
+    "start-missing-file": typed("pool", "absent.csv", "--alpha", "0", "--out", OUT),
+    # Each command, on a model so small that the time is our own code's.
+    "size-fit": Job(partial(fit, "tiny-llama", "usual", config="shared"), _BOTH),
+    "size-score": Job(partial(score, "tiny-llama", "usual"), _BOTH),
+    "size-evaluate": Job(partial(score, "tiny-llama", "usual", command="evaluate"), _BOTH),
+    "size-compare": Job(partial(compare, "tiny-llama", "usual"), _BOTH),
+    "size-adapt": Job(adapt, _BOTH),
+    "size-ask": Job(ask, _BOTH),
+    "size-pool": Job(pool, (400_000, 4_000_000)),
+    "size-read": Job(read, (9_000, 180_000)),
+    # Each shape, on a model large enough for its passes to be the cost.
+    "score-tldr": Job(partial(score, "pythia", "tldr"), (120,)),
+    "score-tldr-bf16": Job(partial(score, "pythia", "tldr", precision="bf16"), (240,)),
+    "score-long": Job(partial(score, "pythia", "long"), (32,)),
+    "score-chat": Job(partial(score, "small-qwen3", "chat"), (100,)),
+    "score-wide": Job(partial(score, "tiny-llama", "wide"), (2000,)),
+    "score-encoder": Job(partial(score, "minilm", "usual"), (1500,)),
+    "fit-long": Job(partial(fit, "pythia", "long"), (48,)),
+    "fit-chat": Job(partial(fit, "small-qwen3", "chat"), (96,)),
+    "fit-wide": Job(partial(fit, "tiny-llama", "wide"), (2000,)),
+    "fit-encoder": Job(partial(fit, "minilm", "usual"), (240,)),
+    "fit-peak": Job(peak, (256,)),
+    # Many annotators.
+    "annotators-1": Job(partial(score, "small-qwen3", "usual", annotators=1, peer=False), (1000,)),
+    "annotators-1000": Job(partial(score, "small-qwen3", "usual", annotators=1000, peer=False), (1000,)),
+    "crowd-score": Job(partial(score, "tiny-llama", "crowd", annotators=CROWD, peer=False), (2 * CROWD,)),
+    "crowd-alpha": Job(
+        partial(score, "tiny-llama", "crowd", annotators=CROWD, options=("--alpha=-2",), peer=False),
+        (2 * CROWD,),
+    ),
+    "crowd-evaluate": Job(
+        partial(score, "tiny-llama", "crowd", annotators=CROWD, command="evaluate", peer=False), (2 * CROWD,)
+    ),
+    "crowd-adapt": Job(partial(adapt, annotators=CROWD), (SMALL,)),
+    "crowd-compare": Job(partial(compare, "tiny-llama", "crowd", labels=2), (2 * CROWD,)),
+}
