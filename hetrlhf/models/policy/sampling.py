@@ -18,7 +18,7 @@ from hetrlhf.models.policy.model import Policy
 from hetrlhf.models.policy.vocabulary import logits_of
 from hetrlhf.models.tokens import Tokens, count, to_bytes
 
-_MOST_ROWS = 256
+_ENOUGH_ROWS, _MOST_ROWS = 64, 256
 _MOST_CACHED_TOKENS = 32_768
 _ROWS = 8  # finished rows leave in eights, since CPU kernels are compiled for each shape
 
@@ -52,15 +52,21 @@ def sample(
     openings = policy.text.openings(prompts, new_tokens)
     drawing = _Drawing(policy, member, policy.temperature if temperature is None else temperature, new_tokens)
     workers = policy.side(member)[1]
-    batches = list(_batches([opening.prompt for opening in openings], seeds, samples, new_tokens))
+    # Two batches on cores of their own beat one on all, once each has rows enough to pay for the weights.
+    rows = (
+        min(max(-(-len(prompts) // 2) * samples, _ENOUGH_ROWS), _MOST_ROWS)
+        if workers.available
+        else _MOST_ROWS
+    )
+    batches = list(_batches([opening.prompt for opening in openings], seeds, samples, new_tokens, rows))
     if workers.available and len(batches) > 1:
         drawn = workers.map(drawing.draw, batches)
     else:
         drawn = map(partial(drawing.draw, workers.passes), batches)
     responses: list[list[bytes]] = [[] for _ in prompts]
     shown = tqdm(batches, desc="Sampling", unit="batch", delay=2, leave=False, disable=None)
-    for batch, rows in zip(shown, drawn, strict=True):
-        for index, response in zip(np.repeat(batch.indices, len(batch.samples)), rows, strict=True):
+    for batch, own in zip(shown, drawn, strict=True):
+        for index, response in zip(np.repeat(batch.indices, len(batch.samples)), own, strict=True):
             responses[index].append(response)
     items = [
         opening._replace(response=one)
@@ -81,13 +87,13 @@ class _Batch:
 
 
 def _batches(
-    prompts: list[bytes], seeds: Sequence[Sequence[int]], samples: int, new_tokens: int
+    prompts: list[bytes], seeds: Sequence[Sequence[int]], samples: int, new_tokens: int, rows: int
 ) -> Iterator[_Batch]:
     """Prompts of like length together, within a bound on rows and on cached tokens."""
     order = np.argsort([-count(prompt) for prompt in prompts], kind="stable")
-    each = max(min(samples, _MOST_ROWS, _MOST_CACHED_TOKENS // new_tokens), 1)
+    each = max(min(samples, rows, _MOST_CACHED_TOKENS // new_tokens), 1)
     while len(order):
-        fit = min(_MOST_ROWS // each, _MOST_CACHED_TOKENS // (count(prompts[order[0]]) + each * new_tokens))
+        fit = min(rows // each, _MOST_CACHED_TOKENS // (count(prompts[order[0]]) + each * new_tokens))
         indices, order = np.split(order, [max(fit, 1)])
         for first in range(0, samples, each):
             own = range(first, min(first + each, samples))

@@ -117,6 +117,7 @@ class ClusterDPO(DPO):
         return self.policy
 
     def on_train_start(self) -> None:
+        super().on_train_start()
         self.membership.reopen()
         self.policy.annotators = {}
 
