@@ -2,18 +2,16 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from hetrlhf.api.opening import Precision, Run
+from hetrlhf.api.opening import Precision, Run, open_run
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.cells import identifier
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.models.head import POPULATION
 from hetrlhf.models.reward import RewardModel
-from hetrlhf.runs.folder import load
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +22,6 @@ def reward_function(
     member: str | None = None,
     alpha: float | None = None,
     precision: Precision = "fp32",
-    device: str | None = None,
 ) -> "RewardFunction":
     """Any reward run as a callable for the `reward_funcs` of TRL's GRPO and RLOO trainers.
 
@@ -33,12 +30,7 @@ def reward_function(
     """
     if member is not None and alpha is not None:
         raise InputError("give a member or an alpha, not both")
-    model = load(run, precision, device) if isinstance(run, str | Path) else run
-    if not isinstance(model, RewardModel):
-        raise InputError(f"{run}: not a reward run")
-    if model is not run:
-        model.backbone.config.cache_gb = 0  # a sampled text is scored once
-    return RewardFunction(model, member, alpha)
+    return RewardFunction(open_run(run, precision, cached=False), member, alpha)
 
 
 class RewardFunction:

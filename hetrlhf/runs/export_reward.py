@@ -18,11 +18,12 @@ from hetrlhf.runs.export_text import chat_template, write_card
 _PAD = "<|padding of rewards|>"
 
 
-def export_reward(model: RewardModel, member: str | None, folder: Path) -> None:
+def export_reward(model: RewardModel, member: int, folder: Path) -> None:
     """Write `folder`. It takes the model's backbone and tokenizer over, so `model` is of no further use."""
-    _require_expressible(model)
-    index, backbone = model.member_index(member), model.backbone
-    weight, offset = _as_affine(model.head, index, backbone.width)
+    backbone = model.backbone
+    if not backbone.text.causal:
+        raise _refusal("an encoder's classifier reads its first token, and not the last", "a causal model")
+    weight, offset = _as_affine(model.head, member, backbone.width)
     tokenizer = backbone.text.tokenizer
     tokenizer.chat_template = chat_template(backbone.text, ending="")
     tokenizer.model_max_length, tokenizer.padding_side = backbone.config.max_length, "right"
@@ -31,20 +32,20 @@ def export_reward(model: RewardModel, member: str | None, folder: Path) -> None:
     classifier.config.reward_offset = offset
     classifier.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    about = {"member_kind": model.member_kind, "member": model.members[index], "offset": offset}
+    about = {"member_kind": model.member_kind, "member": model.members[member], "offset": offset}
     write_card(folder, "reward.md.jinja", backbone.text, base_model=backbone.config.name, **about)
 
 
-def _require_expressible(model: RewardModel) -> None:
+def require_expressible(manifest: dict[str, Any]) -> None:
     """A stock decoder classifier is a linear function of the last token's state, and nothing else."""
-    obstacles = {}
-    if not isinstance(getattr(model.head, "source", model.head), LinearHead | AxesHead):
+    head, obstacles = manifest["head"], {}
+    if head["settings"].get("source", head)["kind"] not in (LinearHead.kind, AxesHead.kind):
         reason = "its Bayesian head reads length, word overlap, kernel features and an effect for each text"
         obstacles[reason] = "--model.estimator plain"
-    if not model.backbone.text.causal:
-        obstacles["its backbone is an encoder, read otherwise than by its classifier"] = "a causal backbone"
-    if model.backbone.config.pooling != "last":
-        obstacles["it averages over the response's tokens"] = "--model.backbone.pooling last"
+    if manifest["backbone"]["pooling"] != "last":
+        obstacles["it averages over the response's tokens"] = (
+            "--model.backbone.pooling last on a causal model"
+        )
     if obstacles:
         raise _refusal("; ".join(obstacles), " and ".join(obstacles.values()))
 

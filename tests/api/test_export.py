@@ -10,6 +10,7 @@ import transformers
 import hetrlhf
 from hetrlhf import InputError
 from hetrlhf.cli.main import main
+from hetrlhf.feedback.read import read_feedback
 from tests import tiny
 from tests.tiny import fit, simulated_rows, write_rows
 
@@ -29,6 +30,11 @@ REWARDS = {
     "frozen": ("pooled", "qwen3", None, {"model__backbone__frozen": 1, "model__backbone__pooling": "last"}),
     "promptless": ("pooled", "llama", None, {"model__backbone__read_prompt": False}),
     "bf16": ("pooled", "llama", None, {"trainer__precision": "bf16-mixed"}),
+}
+POLICIES = {
+    "tied": ("sft", "llama", None, {"model__backbone__frozen": 0}),
+    "bf16": ("dpo", "gpt_neox", None, {"trainer__precision": "bf16-mixed"}),
+    "cluster": ("cluster_dpo", "gpt2", "1", {}),
 }
 # Runs each card's own code in the card's folder, where hetrlhf cannot be imported, and then a call.
 FOLLOW_CARDS = """
@@ -104,7 +110,7 @@ def test_a_padded_batch_of_joined_or_templated_texts_scores_as_we_do(rewards, na
             PLAIN | {"model__backbone__frozen": 1},
             "averages.*reward_function.*pooling last",
         ),
-        ("pooled", "bert", {}, "encoder.*reward_function"),
+        ("pooled", "bert", {"model__backbone__pooling": "last"}, "encoder.*reward_function"),
         ("pooled", "mamba", {}, "no linear classifier for mamba.*reward_function"),
         ("shared", "llama", PLAIN, "name one of the run's 4 members"),
     ],
@@ -131,3 +137,39 @@ def test_a_members_name_stays_text_in_the_card(tiny_model, tmp_path):
     card = (hetrlhf.export(tmp_path / "run", tmp_path / "export") / "README.md").read_text()
     assert card.count("```") == 2
     assert json.loads('"' + re.search("the annotator `([^`]*)`", card)[1] + '"') == name
+
+
+def test_a_fresh_process_that_follows_a_policys_card_gets_our_probabilities_and_text(
+    tiny_model, votes, tmp_path
+):
+    expected, folders = [], []
+    for name, (config, architecture, member, settings) in POLICIES.items():
+        start = tiny.build(
+            tmp_path / name, architecture, language_head=True, tie_word_embeddings=name != "bf16"
+        )
+        if name == "bf16":
+            (start / "chat_template.jinja").unlink()
+        transformers.GenerationConfig(repetition_penalty=5.0).save_pretrained(start)
+        run = fit(
+            config, start, votes, start / "run", model__optimizer__learning_rate=3e-3, **settings
+        ).run_dir
+        policy = hetrlhf.load(run)
+        items = policy.text.encode(read_feedback([{"prompt": p, "response": r} for p, r in TEXTS]))
+        ours = policy(items, policy.member_index(member)).sum((1, 2))
+        assert (ours - policy(items, -1).sum((1, 2))).abs().max() > 0.05, (
+            "it should differ from its reference"
+        )
+        greedy = hetrlhf.generate(policy, [{"prompt": CHAT}], member=member, temperature=0, max_new_tokens=16)
+        for form in ([], ["--adapter"]):
+            folders.append(start / f"export{len(form)}")
+            naming = ["--member", member] if member else []
+            assert main(["export", str(run), "--out", str(folders[-1]), *naming, *form]) == 0
+            assert (folders[-1] / "adapter_config.json").exists() == bool(form)
+            expected.append([pytest.approx(ours.tolist(), abs=1e-4, rel=0), greedy[0]["response"]])
+    call = f"[log_probability(*text) for text in {TEXTS}], respond({CHAT}, do_sample=False)"
+    assert follow_cards(call, folders) == expected
+
+    # transformers finds an adapter's base by itself, and the export samples the full softmax.
+    merged, adapted = (transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in folders[-2:])
+    torch.testing.assert_close(*(model(torch.tensor([[5, 6, 7]])).logits for model in (merged, adapted)))
+    assert (merged.generation_config.do_sample, merged.generation_config.top_k) == (True, 0)
