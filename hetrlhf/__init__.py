@@ -11,9 +11,13 @@ if TYPE_CHECKING:
     from hetrlhf.api.compare import compare
     from hetrlhf.api.confidence_set import confidence_set
     from hetrlhf.api.evaluate import evaluate
+    from hetrlhf.api.experiment import experiment
+    from hetrlhf.api.export import export
     from hetrlhf.api.fit import fit
+    from hetrlhf.api.generate import generate
     from hetrlhf.api.pessimistic_policy import pessimistic_policy
     from hetrlhf.api.pool import pool
+    from hetrlhf.api.reward_function import reward_function
     from hetrlhf.api.score import score
     from hetrlhf.runs.folder import load
 
@@ -24,10 +28,14 @@ __all__ = [
     "compare",
     "confidence_set",
     "evaluate",
+    "experiment",
+    "export",
     "fit",
+    "generate",
     "load",
     "pessimistic_policy",
     "pool",
+    "reward_function",
     "score",
 ]
 

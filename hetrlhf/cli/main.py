@@ -15,10 +15,13 @@ COMMANDS = {
     "compare": "find out whether and how annotators disagree",
     "fit": "train a model from a config",
     "score": "give each row its reward",
-    "evaluate": "measure a run on feedback",
+    "evaluate": "measure a reward on feedback, or who gains from a policy",
     "adapt": "add new annotators to a run",
     "ask": "pick the most informative pairs to label next",
     "pool": "pool opinions and price them",
+    "generate": "sample a policy, or pick the best of N under a reward",
+    "export": "hand a reward or a policy to transformers",
+    "experiment": "run one of the paper's experiments",
 }
 
 
