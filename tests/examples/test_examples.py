@@ -4,10 +4,11 @@ from pathlib import Path
 
 import lightning
 import pytest
+import torch
 
 import hetrlhf
 from hetrlhf.feedback.simulate import Simulation, simulate
-from tests.tiny import write_rows
+from tests.tiny import fit, simulated_rows, write_rows
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -36,3 +37,23 @@ def test_thumbs_learns_two_opposite_tastes_on_new_prompts(tiny_model, tmp_path, 
     scores = hetrlhf.score(tmp_path / "run", unseen)
     right = [(score["reward"] > 0) == row["liked"] for score, row in zip(scores, unseen, strict=True)]
     assert sum(right) / len(right) > 0.9  # one reward for both is right half of the time
+
+
+def test_ppo_raises_the_worst_quarters_reward(tiny_model, tmp_path, monkeypatch):
+    model = tiny_model(language_head=True)
+    votes = write_rows(tmp_path / "votes.jsonl", simulated_rows(annotators=8, labels=30, prompts=40))
+    reward = fit(
+        "shared", model, votes, tmp_path / "reward", model__estimator="plain", model__backbone__frozen=1
+    )
+    arguments = (reward.run_dir, votes, model, 3e-3, tmp_path / "policy")
+    rule = run_example("worst_quarter.py", *arguments, monkeypatch=monkeypatch)["worst_quarter"]
+    # A tenth at 1, and then 0.15 of the half at 2.
+    assert rule(torch.tensor([2.0, 9.0, 1.0]), torch.tensor([0.5, 0.4, 0.1])) == pytest.approx(1.6)
+
+    def rewards(policy):
+        rows = hetrlhf.generate(policy, [{"prompt": "Plan a 2-day trip to Oslo."}] * 400, max_new_tokens=16)
+        return reward.model.score_members(rows[0]["prompt"], [row["response"] for row in rows])
+
+    before, after = rewards(model), rewards(tmp_path / "policy")
+    before, after = (rule(each - before.mean(0), torch.full((8,), 1 / 8)) for each in (before, after))
+    assert after.mean() - before.mean() > 3 * ((before.var() + after.var()) / 400).sqrt()
