@@ -7,6 +7,7 @@ model:
       name: CarperAI/openai_summarize_tldr_sft
       frozen: 0.72  # 8 of GPT-J's 28 layers train
       max_length: 550
+      pass_tokens: 2048
     optimizer:
       learning_rate: 5.0e-6
       weight_decay: 0.01

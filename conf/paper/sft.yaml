@@ -5,6 +5,7 @@ model:
     backbone:
       name: meta-llama/Meta-Llama-3-8B
       frozen: 0.7
+      pass_tokens: 2048
       cache_gb: 0  # each text is seen once
     optimizer:
       learning_rate: 1.0e-5
