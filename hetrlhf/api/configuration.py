@@ -6,26 +6,27 @@ import time
 import uuid
 import warnings
 from argparse import ArgumentError
-from datetime import timedelta
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
+from lightning.pytorch.callbacks import TQDMProgressBar
 from lightning.pytorch.callbacks.progress import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from hetrlhf.api.arguments import shipped_config
+from hetrlhf.api.run_directory import LAST_CHECKPOINT
 from hetrlhf.data import FeedbackDataModule
 from hetrlhf.errors import InputError
 from hetrlhf.models.backbone import fastest_dtype
 from hetrlhf.modules import FeedbackModule
+from hetrlhf.modules.last_checkpoint import LastCheckpoint
+from hetrlhf.runs.manifest import MODEL_FOLDER
 
-LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
-_CHECKPOINT_EVERY = timedelta(minutes=10)
 _TRAINER_DEFAULTS = {
     "max_epochs": 1,
     "num_sanity_val_steps": 0,
@@ -36,7 +37,6 @@ _TRAINER_DEFAULTS = {
 _EXPECTED_WARNINGS = (
     "LightningCLI's args parameter",
     r"Found \d+ module\(s\) in eval mode",
-    "Checkpoint directory .* exists",
     "Total length of .* is zero",
     "The .*compute.* method of metric",
     ".*LeafSpec",
@@ -67,12 +67,17 @@ class Configured(LightningCLI):
             )
         except (ArgumentError, ValueError, TypeError, MisconfigurationException) as error:
             raise _explained(error, arguments) from None
+        if self.model.backbone_config.trust_remote_code:
+            _require_trust_from_user(arguments)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
             "--run_dir", type=str | None, help="the run folder (default: under lightning_logs/)"
         )
         parser.add_argument("--resume", action="store_true", help="go on from the folder's last checkpoint")
+        parser.add_argument(
+            "--checkpoint_minutes", type=float, default=10.0, help="between checkpoints; 0 is every step"
+        )
 
     def before_instantiate_classes(self) -> None:
         if self.config.resume and not self.config.run_dir:
@@ -90,11 +95,7 @@ class Configured(LightningCLI):
         given = settings.callbacks or []
         callbacks = list(given) if isinstance(given, list) else [given]
         if settings.enable_checkpointing is not False:
-            last = self.run_dir / LAST_CHECKPOINT
-            callbacks += [
-                ModelCheckpoint(last.parent, last.stem, enable_version_counter=False, **when)
-                for when in ({"save_on_train_epoch_end": True}, {"train_time_interval": _CHECKPOINT_EVERY})
-            ]
+            callbacks.append(LastCheckpoint(self.run_dir / LAST_CHECKPOINT, self.config.checkpoint_minutes))
         if settings.enable_progress_bar is not False and not any(
             isinstance(c, ProgressBar) for c in callbacks
         ):
@@ -126,6 +127,25 @@ def _with_shipped_configs(arguments: list[str]) -> list[str]:
     return resolved
 
 
+def _config_files(arguments: list[str]) -> list[Path]:
+    return [
+        Path(argument.removeprefix("--config="))
+        for previous, argument in pairwise(["", *arguments])
+        if argument.startswith("--config=") or previous in ("--config", "-c")
+    ]
+
+
+def _require_trust_from_user(arguments: list[str]) -> None:
+    """A run folder may be a stranger's, so its config cannot be what lets a model's code run."""
+    if not any("trust_remote_code" in argument for argument in arguments):
+        for path in _config_files(arguments):
+            if any((path.parent / name).is_dir() for name in (MODEL_FOLDER, LAST_CHECKPOINT.parent)):
+                raise InputError(
+                    f"{path}: a run folder cannot switch on trust_remote_code; if you trust the model's "
+                    "code, pass --model.backbone.trust_remote_code true"
+                )
+
+
 def _explained(error: BaseException, arguments: list[str]) -> InputError:
     """The parser's message, without its usage text and its list of types tried."""
     cause: BaseException | None = error
@@ -133,7 +153,7 @@ def _explained(error: BaseException, arguments: list[str]) -> InputError:
         if isinstance(cause, InputError):
             return cause
         cause = cause.__cause__ or cause.__context__
-    configs = [Path(text.removeprefix("--config=")) for text in arguments if text.endswith((".yaml", ".yml"))]
+    configs = _config_files(arguments)
     if not configs and "model" in str(error):
         return InputError("fit needs --config, such as --config conf/reward/shared.yaml")
     if unknown := re.search(

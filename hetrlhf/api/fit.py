@@ -2,26 +2,25 @@
 
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
+from lightning import Trainer
 
-from hetrlhf.api.arguments import fit_arguments, flattened
-from hetrlhf.api.configuration import LAST_CHECKPOINT, Configured
+from hetrlhf.api.arguments import fit_arguments
+from hetrlhf.api.configuration import Configured
 from hetrlhf.api.opening import report_reading
-from hetrlhf.errors import InputError
+from hetrlhf.api.run_directory import LAST_CHECKPOINT, METRICS, STAGING, claimed, require_writable
+from hetrlhf.data import FeedbackDataModule
 from hetrlhf.feedback.records import SPLIT_NAMES, TEST, VALIDATION
-from hetrlhf.files import atomic, require_unused, write_json
+from hetrlhf.files import write_json
 from hetrlhf.models.policy import Policy
 from hetrlhf.models.reward import RewardModel
-from hetrlhf.modules import RewardModule
+from hetrlhf.modules import FeedbackModule, RewardModule, ShardedStrategy
 from hetrlhf.modules.baseline import pooled_baseline
-from hetrlhf.runs.folder import save
 from hetrlhf.runs.manifest import FORMAT_VERSION, MODEL_FOLDER
-
-_CONFIG = "config.yaml"
 
 
 @dataclass(frozen=True)
@@ -48,28 +47,27 @@ def fit(
 
 def fit_from_arguments(arguments: list[str]) -> FitResult:
     configured = Configured(arguments)
-    module, data, trainer, run_dir = (
-        configured.model,
-        configured.datamodule,
-        configured.trainer,
-        configured.run_dir,
-    )
+    run_dir, trainer, resume = configured.run_dir, configured.trainer, configured.config.resume
     config = configured.parser.dump(configured.config, skip_none=False)
-    resuming = configured.config.resume and (run_dir / _CONFIG).exists()
-    if resuming:
-        _require_same_experiment(run_dir / _CONFIG, config)
-    elif trainer.is_global_zero:
-        require_unused(run_dir)
-    module.prepare(data)
     if trainer.is_global_zero:
-        with atomic(run_dir / _CONFIG) as scratch:
-            scratch.write_text(config)
-    checkpoint = run_dir / LAST_CHECKPOINT if resuming and (run_dir / LAST_CHECKPOINT).exists() else None
+        require_writable(run_dir, config, resume)
+    configured.model.prepare(configured.datamodule, isinstance(trainer.strategy, ShardedStrategy))
+    with claimed(run_dir, config, resume) if trainer.is_global_zero else nullcontext():
+        return _train(configured.model, configured.datamodule, trainer, run_dir, resume)
+
+
+def _train(
+    module: FeedbackModule, data: FeedbackDataModule, trainer: Trainer, run_dir: Path, resume: bool
+) -> FitResult:
+    checkpoint = run_dir / LAST_CHECKPOINT if resume and (run_dir / LAST_CHECKPOINT).exists() else None
     trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+    run_dir = trainer.strategy.broadcast(run_dir)  # each rank has made up its own default name
+    # Lightning has moved it to the CPU, and a run resumed after its last step has yet to finish its model.
+    module.to(trainer.strategy.root_device)
 
     metrics = {"format_version": FORMAT_VERSION, **module.counts, "steps": trainer.global_step}
     model = module.finished_model
-    _write_model(model, run_dir, trainer.is_global_zero)
+    _write_model(module, run_dir)
     for split, run_split in ((VALIDATION, trainer.validate), (TEST, trainer.test)):
         if data.has(split):
             run_split(module, datamodule=data, verbose=False)
@@ -83,32 +81,17 @@ def fit_from_arguments(arguments: list[str]) -> FitResult:
         metrics[name]["pooled"] = baseline
     metrics["notes"] = data.feedback.notes
     if trainer.is_global_zero:
-        write_json(run_dir / "metrics.json", metrics)
+        write_json(run_dir / METRICS, metrics)
     return FitResult(run_dir, model, metrics, data.path, trainer.is_global_zero)
 
 
-def _write_model(model: RewardModel | Policy, run_dir: Path, writes: bool) -> None:
+def _write_model(module: FeedbackModule, run_dir: Path) -> None:
     """A resumed run may have finished before; its old model goes only once the new one is whole."""
-    if not writes:
-        return
-    staging = run_dir / ".saving"
-    shutil.rmtree(staging, ignore_errors=True)
-    save(model, staging)
-    if (run_dir / MODEL_FOLDER).exists():
-        (run_dir / MODEL_FOLDER).rename(staging / "replaced")
-    (staging / MODEL_FOLDER).rename(run_dir / MODEL_FOLDER)
-    shutil.rmtree(staging)
-
-
-def _require_same_experiment(saved: Path, config: str) -> None:
-    """The Trainer's settings may change on resuming, to train for longer; the model's and data's may not."""
-    before, now = (flattened(yaml.safe_load(text)) for text in (saved.read_text(), config))
-    for name in sorted(before.keys() & now.keys()):
-        if (
-            name.startswith(("model.", "data.", "seed_"))
-            and name != "data.path"
-            and before[name] != now[name]
-        ):
-            raise InputError(
-                f"cannot resume {saved.parent}: {name} was {before[name]}, and is now {now[name]}"
-            )
+    staging = run_dir / STAGING
+    module.save(staging)
+    if module.trainer.is_global_zero:
+        (run_dir / METRICS).unlink(missing_ok=True)
+        if (run_dir / MODEL_FOLDER).exists():
+            (run_dir / MODEL_FOLDER).rename(staging / "replaced")
+        (staging / MODEL_FOLDER).rename(run_dir / MODEL_FOLDER)
+        shutil.rmtree(staging)

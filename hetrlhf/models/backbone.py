@@ -43,7 +43,7 @@ class Backbone(PackedModel):
     """The pretrained model under a reward's head."""
 
     def __init__(self, config: BackboneConfig) -> None:
-        model, tokenizer = pretrained.load_pretrained(config.name)
+        model, tokenizer = pretrained.load_pretrained(config.name, trusted=config.trust_remote_code)
         super().__init__(model)
         causal = verify.is_causal(self.passes)
         longest = pretrained.longest_input(self.model, tokenizer)
@@ -54,7 +54,9 @@ class Backbone(PackedModel):
             pooling=config.pooling or ("last" if causal and config.frozen < 1 else "mean"),
             read_prompt=reads_prompt,
         )
-        self.text = TextEncoder(tokenizer, config.max_length, causal=causal, read_prompt=reads_prompt)
+        self.text = TextEncoder(
+            tokenizer, config.max_length, causal=causal, read_prompt=reads_prompt, cache_gb=config.cache_gb
+        )
         self._arrange(causal, thinned=config.pooling == "last")
 
     def freeze(self) -> Self:

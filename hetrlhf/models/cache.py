@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -14,6 +15,7 @@ from torch import Tensor
 logger = logging.getLogger(__name__)
 
 _MAPPED_BYTES = 256 * 2**20  # mapped pages count as resident memory, so the mapping is bounded
+_MOST_RESERVED_BYTES = 10e9  # the last twentieth of a disk is left to the run, up to this much
 
 
 def cache_folder() -> Path:
@@ -62,7 +64,14 @@ class StateCache:
     def put(self, entries: Mapping[tuple[bytes, bytes], Tensor]) -> None:
         with self._errors_absorbed():
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if not self._make_room(sum(tensor.nbytes for tensor in entries.values())):
+            wanted, disk = (
+                sum(tensor.nbytes for tensor in entries.values()),
+                shutil.disk_usage(self.path.parent),
+            )
+            if disk.free - wanted < min(disk.total / 20, _MOST_RESERVED_BYTES):
+                self._warn("the disk is nearly full")
+                return
+            if not self._make_room(wanted):
                 self._warn(f"it is full at {self.budget_bytes / 1e9:g} GB (see `cache_gb`)")
                 return
             with self._connect() as database, database:

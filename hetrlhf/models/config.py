@@ -22,7 +22,9 @@ class BackboneConfig:
         pack: encode each prompt once for all of its responses.
         pass_tokens: the tokens in one forward pass; by default 1,024 on a CPU and 4,096 on a GPU.
         held_tokens: a prompt group keeps activations for this many tokens, and recomputes those beyond.
+        activation_checkpointing: a trained layer keeps only its input, and runs again in the backward pass.
         cache_gb: the disk budget for frozen layers' output; 0 turns the cache off.
+        trust_remote_code: run the Python code that comes with this model.
     """
 
     name: str = "HuggingFaceTB/SmolLM2-135M"
@@ -34,7 +36,9 @@ class BackboneConfig:
     pack: bool = True
     pass_tokens: int | None = None
     held_tokens: int = 8192
+    activation_checkpointing: bool = False
     cache_gb: float = 20.0
+    trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.frozen <= 1:

@@ -66,6 +66,15 @@ class PackedModel(nn.Module):
         return self.config.frozen == 1
 
     @property
+    def sides(self) -> list[Passes]:
+        """What runs each of the transformers models in here."""
+        return [self.passes]
+
+    @property
+    def sharded(self) -> bool:
+        return self.passes.gate is not None
+
+    @property
     def pass_tokens(self) -> int:
         """A CPU is fastest while a pass fits its caches; a GPU needs a large one to be busy."""
         return self.config.pass_tokens or (1024 if self.model.device.type == "cpu" else 4096)
@@ -101,6 +110,10 @@ class PackedModel(nn.Module):
         above = set(chain.from_iterable(layer.parameters() for layer in self.passes.layers[self.depth :]))
         weights = (p for p in self.passes.model.parameters() if not p.requires_grad and p not in above)
         return self._cache_of(self.depth, weights, self.passes.dtype)
+
+    def name_caches(self) -> None:
+        """A cache is named by whole weights, and on first use. This is for when that would be too late."""
+        _ = self.cache
 
     def look_ahead(self, batches: Iterable[Sequence[Tokens]]) -> None:
         """Cache the trunk for coming calls of `forward`, if that is faster than doing it in each."""
@@ -144,7 +157,10 @@ class PackedModel(nn.Module):
         for pack, read in jobs:
             trunk = self._trunk(workers.passes, pack)
             held += pack.shape[0] * pack.shape[1]
-            if torch.is_grad_enabled() and held > self.config.held_tokens:
+            beyond = torch.is_grad_enabled() and held > self.config.held_tokens
+            # A sharded pass cannot run again whole inside a backward, where the other ranks do not follow.
+            workers.passes.recomputes = self.config.activation_checkpointing or (beyond and self.sharded)
+            if beyond and not self.sharded:
                 yield checkpoint(read, workers.passes, pack, trunk, use_reentrant=False)
             else:
                 yield read(workers.passes, pack, trunk)

@@ -13,13 +13,15 @@ from torch import nn
 
 from hetrlhf.errors import InputError
 
+_ADAPTER = "member"
 
-def load_pretrained(name: str, language_head: bool = False) -> tuple[Any, Any]:
-    """The model in float32 with dropout off, and its tokenizer. No code comes with either."""
+
+def load_pretrained(name: str, language_head: bool = False, trusted: bool = False) -> tuple[Any, Any]:
+    """The model in float32 with dropout off, and its tokenizer. Unless `trusted`, no code comes with them."""
     loader = transformers.AutoModelForCausalLM if language_head else transformers.AutoModel
     try:
         with _quiet():
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusted)
             if config.is_encoder_decoder:
                 raise ValueError("encoder-decoder models are not supported; use a causal model or an encoder")
             # Dropout would make the cached, the packed and the scored pass three different models.
@@ -29,11 +31,15 @@ def load_pretrained(name: str, language_head: bool = False) -> tuple[Any, Any]:
             config.use_cache = False
             config._attn_implementation = None  # a config may name a kernel to download
             model, loading = loader.from_pretrained(
-                name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+                name, config=config, dtype=torch.float32, trust_remote_code=trusted, output_loading_info=True
             )
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trusted)
     except Exception as error:  # the hub, safetensors and tokenizers each raise their own kinds
         cause = str(error).strip().partition("\n")[0]
+        if "trust_remote_code" in str(error):
+            cause = (
+                "it needs code of its own; if you trust that, pass --model.backbone.trust_remote_code true"
+            )
         raise InputError(f"backbone {name}: cannot be loaded: {cause}") from None
     if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler")):
         raise InputError(f"backbone {name}: {len(missing)} weights are missing, such as {missing[0]}")
@@ -76,7 +82,7 @@ def ties_embeddings(model: Any) -> bool:
 
 
 def adapter_name(index: int) -> str:
-    return f"member{index}"
+    return f"{_ADAPTER}{index}"
 
 
 def select_adapter(model: nn.Module, index: int | None) -> None:
@@ -84,6 +90,27 @@ def select_adapter(model: nn.Module, index: int | None) -> None:
     for module in model.modules():
         if hasattr(module, "lora_A"):
             module._active_adapter = [] if index is None else [adapter_name(index)]  # type: ignore[assignment]
+
+
+def active_adapter(model: nn.Module) -> int | None:
+    """The LoRA adapter in use, if there is one."""
+    names: Any = next((m._active_adapter for m in model.modules() if hasattr(m, "lora_A")), [])
+    return int(names[0].removeprefix(_ADAPTER)) if names else None
+
+
+def adapts(model: nn.Module) -> bool:
+    """False for a model that has LoRA adapters and is running with none."""
+    return active_adapter(model) is not None or not any(hasattr(m, "lora_A") for m in model.modules())
+
+
+@contextmanager
+def using_adapter(model: nn.Module, index: int | None) -> Iterator[None]:
+    before = active_adapter(model)
+    select_adapter(model, index)
+    try:
+        yield
+    finally:
+        select_adapter(model, before)
 
 
 def save_pretrained(model: Any, tokenizer: Any, folder: Path, adapter: int | None = 0) -> None:
@@ -97,8 +124,8 @@ def save_pretrained(model: Any, tokenizer: Any, folder: Path, adapter: int | Non
         if module is model.get_output_embeddings() and ties_embeddings(model):
             del weights[f"{name}.weight"]
         elif adapter is not None and hasattr(module, "get_delta_weight"):
-            change = module.get_delta_weight(adapter_name(adapter)).detach()
-            weights[f"{name}.weight"] = (weights[f"{name}.weight"].float() + change).contiguous()
+            change = module.get_delta_weight(adapter_name(adapter)).detach().cpu()
+            weights[f"{name}.weight"] = (weights[f"{name}.weight"].cpu().float() + change).contiguous()
     with _quiet():
         model.save_pretrained(folder, state_dict=weights)
     tokenizer.save_pretrained(folder)

@@ -31,7 +31,8 @@ class Workers:
 
     @property
     def available(self) -> bool:
-        return self.passes.model.device.type == "cpu" and torch.get_num_threads() > 1
+        """Not on a sharded model, whose passes all ranks take in one order."""
+        return self.passes.model.device.type == "cpu" and torch.get_num_threads() > 1 and not self.passes.gate
 
     def map(self, run: Callable[[Passes, Work], Result], jobs: list[Work]) -> Iterator[Result]:
         """`run` on each job, in order."""

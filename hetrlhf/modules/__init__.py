@@ -13,6 +13,7 @@ from hetrlhf.modules.policy.ppo_config import KLConfig, RewardConfig, RolloutCon
 from hetrlhf.modules.policy.sft import SFT
 from hetrlhf.modules.pooled import PooledReward
 from hetrlhf.modules.shared import SharedReward
+from hetrlhf.modules.strategy import ShardedStrategy
 
 __all__ = [
     "DPO",
@@ -29,6 +30,7 @@ __all__ = [
     "RewardConfig",
     "RewardModule",
     "RolloutConfig",
+    "ShardedStrategy",
     "SharedReward",
     "UpdateConfig",
 ]

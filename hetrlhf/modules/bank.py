@@ -16,6 +16,7 @@ from hetrlhf.models.packing import encoded_length
 from hetrlhf.models.tokens import Tokens
 
 NEVER = -1
+_SHARED_ROWS = 8192  # at a time, since they pass through the device
 
 
 class TokenBank:
@@ -63,14 +64,21 @@ class FeatureBank(TokenBank):
 
     def fetch_together(self, items: np.ndarray, step: int, oldest: int, strategy: Strategy) -> Representation:
         """`fetch`, called by every rank: each encodes a part, and all get the same whole."""
-        if strategy.world_size == 1:  # type: ignore[attr-defined]
-            return self.fetch(items, step, oldest)
+        rank, ranks = strategy.global_rank, strategy.world_size  # type: ignore[attr-defined]
+        stale = items[(_over_ranks(self.stamp[items], "max", strategy) < oldest).numpy()]
+        self.fetch(np.array_split(stale, ranks)[rank], step, oldest)
+        self.share(items, strategy)
+        return self.stored[items]
 
-        def reduce(tensor: Tensor, operation: str) -> Tensor:
-            return strategy.reduce(tensor.to(strategy.root_device), reduce_op=operation).cpu()
+    def share(self, items: np.ndarray, strategy: Strategy) -> None:
+        """Give every rank the newest features that any has for `items` [n]."""
+        rank, ranks = strategy.global_rank, strategy.world_size  # type: ignore[attr-defined]
+        for some in np.split(items, range(_SHARED_ROWS, len(items), _SHARED_ROWS)) if ranks > 1 else ():
+            claim = self.stamp[some] * ranks + rank
+            best = _over_ranks(claim, "max", strategy)
+            own = torch.where((claim == best)[:, None], self.stored.features[some], 0)
+            self.stored.features[some], self.stamp[some] = _over_ranks(own, "sum", strategy), best // ranks
 
-        stale = items[(reduce(self.stamp[items], "max") < oldest).numpy()]
-        self.fetch(np.array_split(stale, strategy.world_size)[strategy.global_rank], step, oldest)  # type: ignore[attr-defined]
-        newest = (self.stamp[items] == reduce(self.stamp[items], "max")).float()[:, None]
-        features = reduce(self.stored.features[items] * newest, "sum") / reduce(newest, "sum")
-        return replace(self.stored[items], features=features)
+
+def _over_ranks(tensor: Tensor, operation: str, strategy: Strategy) -> Tensor:
+    return strategy.reduce(tensor.to(strategy.root_device, copy=True), reduce_op=operation).cpu()

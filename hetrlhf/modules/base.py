@@ -3,6 +3,7 @@
 import copy
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -76,16 +77,26 @@ class RewardModule(FeedbackModule):
         """The finished model, as `hetrlhf.load` will give it."""
         if not self._finished:
             representation, training = self.training_features(fresh=self.needs_final_features())
-            working = self.working
+            # One rank fits it for all, so that they cannot disagree on a head or a cluster.
+            model: Any = self._finish(representation, training) if self.trainer.is_global_zero else None
+            if self.trainer.world_size > 1:
+                if model is not None:
+                    del model.backbone
+                model = self.trainer.strategy.broadcast(model)
+                model.backbone = self.backbone
+            self._finished, self._finished_lookup = [model], model.member_lookup(self.data.feedback)
+        return self._finished[0]
+
+    def _finish(self, representation: Representation, training: Feedback) -> RewardModel:
+        working = self.working
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
             head = copy.deepcopy(working.head).cpu()
             copied = RewardModel(
                 working.backbone, head, working.member_kind, working.members, working.annotators
             )
-            with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-                model = self.finish(copied, representation, training)
-                model.summarise(representation, training)
-            self._finished, self._finished_lookup = [model], model.member_lookup(self.data.feedback)
-        return self._finished[0]
+            model = self.finish(copied, representation, training)
+            model.summarise(representation, training)
+        return model
 
     def training_features(self, fresh: bool) -> tuple[Representation, Feedback]:
         """The records trained on, renumbered, and their items' features."""
@@ -112,7 +123,7 @@ class RewardModule(FeedbackModule):
         self._trained = torch.zeros(len(data.feedback), dtype=torch.bool)
 
     def configure_optimizers(self) -> Any:
-        return adamw(self.optimizer_config, self.working.backbone, self.working.head, self.trainer)
+        return adamw(self.optimizer_config, self.working.backbone, self.working.head)
 
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:
         self._trained[batch.records] |= batch.weight > 0
@@ -125,9 +136,7 @@ class RewardModule(FeedbackModule):
         total = sum(self.backward_early(self._summed_loss(part) * batch.weight) for part in early)
         loss = self._summed_loss(last) * batch.weight
         self.require_finite(total := total + loss.detach())
-        if batch.weight:
-            mean = total / batch.weight / len(batch.records)
-            self.log("train/loss", mean, prog_bar=True, batch_size=len(batch.records))
+        self.log_loss(total, batch.weight * len(batch.records))
         # Each record carries an equal part of the prior.
         return loss + head.penalty() * len(batch.records) / self.counts["train_records"] * batch.weight
 
@@ -180,18 +189,31 @@ class RewardModule(FeedbackModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint["trained_records"] = self._trained_on_any_rank()
+        checkpoint["trained_records"] = self._trained_on_any_rank()[self.data.feedback.split == TRAIN]
+        if not (self.needs_final_features() or self.backbone.fully_frozen):
+            # The finished model is summarised from these, and the weights that gave them are gone.
+            items = self._training_items
+            self.bank.share(items, self.trainer.strategy)
+            checkpoint["features"] = (self.bank.stored.features[items], self.bank.stamp[items], self._stamp)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        self._trained = checkpoint["trained_records"].clone()
+        self._trained[self.data.feedback.split == TRAIN] = checkpoint["trained_records"]
         self._finished.clear()
         self.bank.forget()
+        if "features" in checkpoint:
+            items = self._training_items
+            self.bank.stored.features[items], self.bank.stamp[items], self._stamp = checkpoint["features"]
+
+    @property
+    def _training_items(self) -> np.ndarray:
+        return self.data.feedback.part(TRAIN).mentioned_items()
 
     def _trained_on_any_rank(self) -> Tensor:
         return self.trainer.strategy.reduce(self._trained.to(self.device).int(), reduce_op="max").bool().cpu()
 
     def _report(self, split: str) -> None:
+        self.trainer.strategy.barrier()  # the metric's own collectives do not go through the strategy
         if not self.trainer.sanity_checking:
             self.results[split] = self.metric.compute()
             log_metrics(self, split, self.results[split])

@@ -5,12 +5,26 @@ from typing import Any
 from lightning import LightningModule
 
 from hetrlhf.errors import InputError
+from hetrlhf.models.sharding import local
+from hetrlhf.modules.ranks import from_all_ranks
+from hetrlhf.runs.manifest import FORMAT_VERSION
 
 
 def leave_out_frozen(module: LightningModule, checkpoint: dict[str, Any]) -> None:
     """Frozen weights come from the backbone again; the module must load with `strict_loading` off."""
     for name in _frozen_names(module):
         del checkpoint["state_dict"][name]
+
+
+def require_known_format(checkpoint: dict[str, Any]) -> None:
+    version = checkpoint.get("format_version")
+    if not isinstance(version, int):
+        raise InputError("cannot resume: the checkpoint has no format version, so hetrlhf did not write it")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"cannot resume: the checkpoint's format is version {version}, and this hetrlhf reads up to "
+            f"{FORMAT_VERSION}; upgrade hetrlhf"
+        )
 
 
 def require_all_trained(module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -20,12 +34,14 @@ def require_all_trained(module: LightningModule, checkpoint: dict[str, Any]) -> 
 
 def require_finite_weights(module: LightningModule) -> None:
     """A step's own loss is from before its update, so it cannot vouch for the weights that are saved."""
-    for name, parameter in module.named_parameters():
-        if parameter.requires_grad and not parameter.detach().sum().isfinite():
-            raise InputError(
-                f"{name} is not finite after step {module.global_step}: the gradient overflowed; lower the "
-                "learning rate. The last checkpoint stays"
-            )
+    module.trainer.strategy.barrier()
+    trained = {name: local(weight) for name, weight in module.named_parameters() if weight.requires_grad}
+    own = [name for name, weight in trained.items() if not weight.detach().sum().isfinite()]
+    if names := from_all_ranks(module.trainer, own):
+        raise InputError(
+            f"{names[0]} is not finite after step {module.global_step}: the gradient overflowed; lower the "
+            "learning rate. The last checkpoint stays"
+        )
 
 
 def reopen_unfinished_epoch(module: LightningModule, checkpoint: dict[str, Any]) -> None:

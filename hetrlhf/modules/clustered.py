@@ -52,7 +52,7 @@ class ClusteredReward(SharedReward):
     def load_backbone(self) -> Backbone:
         if not self.shared_run:
             return super().load_backbone()
-        shared = load(self.shared_run, device="cpu")
+        shared = load(self.shared_run, "fp32", "cpu", self.backbone_config.trust_remote_code)
         self._source = [shared.head]  # in a list, so that it stays on the CPU and out of checkpoints
         return shared.backbone.freeze()
 

@@ -1,12 +1,15 @@
 """What reward and policy LightningModules share: reading before loading, precision, and checkpoints."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import Tensor
 
 from hetrlhf.data.datamodule import FeedbackDataModule
@@ -14,16 +17,20 @@ from hetrlhf.errors import InputError
 from hetrlhf.feedback.read import require_kind
 from hetrlhf.feedback.records import TRAIN, Feedback, Kind
 from hetrlhf.models.config import BackboneConfig
+from hetrlhf.models.mapped import mapped_weights
 from hetrlhf.models.packed_model import PackedModel
 from hetrlhf.models.policy import Policy
 from hetrlhf.models.reward import RewardModel
+from hetrlhf.models.sharding import gathered
 from hetrlhf.modules import checkpoints
 from hetrlhf.modules.bank import TokenBank
+from hetrlhf.modules.checkpoint_files import CheckpointFiles
 from hetrlhf.modules.optimizer import OptimizerConfig
 from hetrlhf.modules.parts import StepInParts
 from hetrlhf.modules.screening import identical_as_encoded, truncated_records
+from hetrlhf.modules.strategy import ShardedStrategy
 from hetrlhf.runs.folder import save
-from hetrlhf.runs.manifest import pretrained_source
+from hetrlhf.runs.manifest import FORMAT_VERSION, pretrained_source
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +59,9 @@ class FeedbackModule(StepInParts):
         self.strict_loading = False  # checkpoints leave the frozen weights out
         self.results: dict[str, dict[str, Any]] = {}
         """The latest figures on each held-out split."""
+        self.judges: list[RewardModel] = []
+        """Reward runs that training consults: placed and sharded with the backbone, and not saved."""
+        self._loss: tuple[Tensor, float] | None = None
 
     @property
     def backbone(self) -> PackedModel:
@@ -71,13 +81,14 @@ class FeedbackModule(StepInParts):
         """Refuse unsuitable feedback. It runs before the backbone loads."""
         require_kind(feedback, self.kinds, type(self).__name__)
 
-    def prepare(self, data: FeedbackDataModule) -> None:
+    def prepare(self, data: FeedbackDataModule, for_sharding: bool = False) -> None:
         """Read and check the data, then build the model. Once is enough."""
         if not hasattr(self, "data"):
             data.setup()
             data.view = data.as_read
             self.check(data.feedback)
-            self.build(data)
+            with mapped_weights() if for_sharding else nullcontext():
+                self.build(data)
             self.data, self._view = data, data.view
         elif data is not self.data:
             raise InputError("this module was set up on other data; use hetrlhf.evaluate for new feedback")
@@ -85,7 +96,8 @@ class FeedbackModule(StepInParts):
 
     def source_config(self) -> BackboneConfig:
         """`backbone`, with a policy run's name replaced by the model that it trained."""
-        return replace(self.backbone_config, name=pretrained_source(self.backbone_config.name))
+        config = self.backbone_config
+        return replace(config, name=pretrained_source(config.name, config.trust_remote_code))
 
     def screen(self, data: FeedbackDataModule, bank: TokenBank) -> None:
         """Leave out the training records that tokenising made pointless, and count the rest."""
@@ -114,11 +126,26 @@ class FeedbackModule(StepInParts):
                 "diverged, or the precision overflows; lower the learning rate. The last checkpoint stays"
             )
 
+    def log_loss(self, summed: Tensor, count: float) -> None:
+        """Show as train/loss the sum of `summed` [] over the ranks, divided by the sum of `count`."""
+        self._loss = (summed.detach(), count)
+
+    def on_after_backward(self) -> None:
+        if self._loss is not None:
+            (summed, count), self._loss = self._loss, None
+            both = self.trainer.strategy.reduce(
+                torch.stack([summed, summed.new_tensor(count)]), reduce_op="sum"
+            )
+            self.log("train/loss", both[0] / both[1], prog_bar=True, batch_size=1)
+
     def save(self, run: str | Path) -> None:
-        """Write the finished model into a run folder."""
+        """Write the finished model into a run folder. Every rank must call it."""
         model = self.finished_model
-        if self.trainer.is_global_zero:
-            save(model, run)
+        self.trainer.strategy.barrier()
+        with gathered(model, wanted=self.trainer.is_global_zero):
+            if self.trainer.is_global_zero:
+                save(model, run)
+        self.trainer.strategy.barrier()
 
     def setup(self, stage: str) -> None:
         data = self.trainer.datamodule  # type: ignore[attr-defined]
@@ -128,16 +155,38 @@ class FeedbackModule(StepInParts):
             raise InputError(
                 f"trainer.precision must be one of {', '.join(_DTYPES)}, not {self.trainer.precision}"
             )
-        self.prepare(data)
-        self.backbone.compute_in(_DTYPES[self.trainer.precision])
+        strategy = self.trainer.strategy
+        sharding = isinstance(strategy, ShardedStrategy)
+        if isinstance(strategy, FSDPStrategy | ModelParallelStrategy) and not sharding:
+            raise InputError("to shard, add --config conf/trainer/fsdp.yaml or use hetrlhf's ShardedStrategy")
+        if type(strategy.checkpoint_io) is TorchCheckpointIO:
+            strategy.checkpoint_io = CheckpointFiles()
+        self.prepare(data, sharding)
+        for model in self._packed_models:
+            if not model.sharded:
+                model.compute_in(_DTYPES[self.trainer.precision])
+
+    def configure_model(self) -> None:
+        strategy = self.trainer.strategy
+        if isinstance(strategy, ShardedStrategy):
+            strategy.shard(self._packed_models)
+        else:
+            for judge in self.judges:
+                judge.backbone.to(strategy.root_device)
+
+    @property
+    def _packed_models(self) -> list[PackedModel]:
+        return [self.backbone, *(judge.backbone for judge in self.judges)]
 
     def on_train_end(self) -> None:
         checkpoints.require_finite_weights(self)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.require_finite_weights(self)
+        checkpoint["format_version"] = FORMAT_VERSION
         checkpoints.leave_out_frozen(self, checkpoint)
         checkpoints.reopen_unfinished_epoch(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.require_known_format(checkpoint)
         checkpoints.require_all_trained(self, checkpoint)

@@ -1,4 +1,4 @@
-"""AdamW with a linear warm-up, as in Appendix J."""
+"""AdamW with a linear warm-up, as in Appendix J, and gradient clipping."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from lightning import Trainer
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from hetrlhf.errors import InputError
+from hetrlhf.models.sharding import is_sharded, local
 
 
 @dataclass
@@ -32,23 +34,45 @@ class OptimizerConfig:
 
 
 def adamw(
-    config: OptimizerConfig, backbone: nn.Module, head: nn.Module | None, trainer: Trainer
+    config: OptimizerConfig, backbone: nn.Module, head: nn.Module | None, trainer: Trainer | None = None
 ) -> dict[str, Any]:
     """What `configure_optimizers` returns."""
     trained = {name: parameter for name, parameter in backbone.named_parameters() if parameter.requires_grad}
     # An adapter starts at zero and is a product of two matrices, so it moves far more slowly.
     rate = config.learning_rate * (10 if any(".lora_" in name for name in trained) else 1)
     groups: list[dict[str, Any]] = [
-        {"params": list(trained.values()), "lr": rate, "weight_decay": config.weight_decay},
+        {
+            "params": [weight for name, weight in trained.items() if is_sharded(name, weight) == split],
+            "lr": rate,
+            "weight_decay": config.weight_decay,
+        }
+        # A fused step cannot mix sharded and whole weights. One process keeps the groups, for checkpoints.
+        for split in (True, False)
     ]
     if head is not None:
         groups.append(
             {"params": list(head.parameters()), "lr": config.head_learning_rate, "weight_decay": 0.0}
         )
-    # Lightning will not clip the gradients of a fused optimiser under mixed precision.
-    optimizer = torch.optim.AdamW(
-        groups, fused=not (trainer.gradient_clip_val and trainer.precision != "32-true")
-    )
+    optimizer = torch.optim.AdamW(groups, fused=True)
     warmup = max(config.warmup_steps, 1)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, (step + 1) / warmup))
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+@torch.no_grad()
+def clip_gradients(optimizer: torch.optim.Optimizer, limit: float, by_value: bool) -> None:
+    """Lightning can clip neither a sharded gradient nor, under mixed precision, a fused optimiser's."""
+    gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    own = [local(gradient) for gradient in gradients]
+    if by_value or not own:
+        for gradient in own:
+            gradient.clamp_(-limit, limit)
+        return
+    squares = torch.stack(torch._foreach_norm(own)).square()
+    total = squares.sum()
+    split = torch.tensor([isinstance(gradient, DTensor) for gradient in gradients])
+    if split.any():
+        total = squares[split].sum()
+        torch.distributed.all_reduce(total)
+        total += squares[~split].sum()
+    torch._foreach_mul_(own, (limit / (total.sqrt() + 1e-6)).clamp(max=1))

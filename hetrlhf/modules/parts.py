@@ -10,6 +10,8 @@ from torch import Tensor
 
 from hetrlhf.feedback.records import PADDING, Feedback, group_indices
 from hetrlhf.modules.bank import TokenBank
+from hetrlhf.modules.optimizer import clip_gradients
+from hetrlhf.modules.strategy import ShardedStrategy
 
 
 def parts_of_step(feedback: Feedback, bank: TokenBank) -> list[Feedback]:
@@ -45,8 +47,22 @@ class StepInParts(LightningModule):
         """Add `loss` [] to this step's gradient now, freeing its activations; return it detached."""
         share = loss / self.trainer.accumulate_grad_batches
         with torch.autocast(self.device.type, enabled=False):
-            self.trainer.precision_plugin.pre_backward(share, self).backward()
+            self.backward(self.trainer.precision_plugin.pre_backward(share, self))
         return loss.detach()
+
+    def backward(self, loss: Tensor, *args: Any, **options: Any) -> None:
+        super().backward(loss, *args, **options)
+        if isinstance(self.trainer.strategy, ShardedStrategy):
+            self.trainer.strategy.lockstep.backward()
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
+    ) -> None:
+        if gradient_clip_val:
+            scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+            if scaler is not None and optimizer.defaults.get("fused"):  # Lightning unscales for the others
+                scaler.unscale_(optimizer)
+            clip_gradients(optimizer, gradient_clip_val, by_value=gradient_clip_algorithm == "value")
 
     def optimizer_zero_grad(self, *_: Any) -> None:
         """Lightning calls this after `training_step`, when it would wipe the early parts."""

@@ -12,6 +12,7 @@ def from_all_ranks(trainer: Trainer, own: list[Value]) -> list[Value]:
     """Every rank's list, joined in the order of the ranks. Tensors in them must be on the CPU."""
     if trainer.world_size == 1:
         return own
+    trainer.strategy.barrier()  # sharded ranks may still need this one for their passes
     lists: list[Any] = [None] * trainer.world_size
     torch.distributed.all_gather_object(lists, own)
     return [value for each in lists for value in each]

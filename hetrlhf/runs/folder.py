@@ -1,5 +1,6 @@
 """Saving and loading a run's model: JSON and safetensors, and nothing that can run."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,14 @@ from hetrlhf.files import atomic, require_unused, write_json
 from hetrlhf.models.config import Precision
 from hetrlhf.models.policy import Policy
 from hetrlhf.models.reward import RewardModel
-from hetrlhf.runs.manifest import FORMAT_VERSION, MANIFEST, MODEL_FOLDER, inert_backbone, read_manifest
+from hetrlhf.runs.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    MODEL_FOLDER,
+    TRUST_VARIABLE,
+    inert_backbone,
+    read_manifest,
+)
 from hetrlhf.runs.policy import read_policy, write_policy
 from hetrlhf.runs.reward import read_reward, write_reward
 
@@ -18,22 +26,34 @@ from hetrlhf.runs.reward import read_reward, write_reward
 def save(model: RewardModel | Policy, run: str | Path) -> None:
     """Write `run/model/`, whole or not at all. It holds the backbone too, so it needs nothing else."""
     require_unused(Path(run) / MODEL_FOLDER)
-    with atomic(Path(run) / MODEL_FOLDER) as folder:
-        entries = write_policy(model, folder) if isinstance(model, Policy) else write_reward(model, folder)
-        write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION} | entries)
+    write: Any = write_policy if isinstance(model, Policy) else write_reward
+    try:
+        with atomic(Path(run) / MODEL_FOLDER) as folder:
+            write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION} | write(model, folder))
+    except Exception as error:  # safetensors and tokenizers report a full disk in their own ways
+        if isinstance(error, OSError) or "os error" in str(error):
+            raise InputError(f"cannot write the model into {run}: {error}") from None
+        raise
 
 
-def load(run: str | Path, precision: Precision | None = "fp32", device: str | None = None) -> Any:
+def load(
+    run: str | Path,
+    precision: Precision | None = "fp32",
+    device: str | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
     """A run folder's `RewardModel` or `Policy`, on `device` (a GPU if there is one); heads stay on the CPU.
 
     In `fp32` a text's score does not depend on what it is scored with; `bf16` is faster and less exact;
-    None takes the faster of the two on this hardware.
+    None takes the faster of the two on this hardware. A backbone with code of its own loads only with
+    `trust_remote_code`, or with HETRLHF_TRUST_REMOTE_CODE=1 in the environment.
     """
     manifest = read_manifest(run, expected=None)
-    inert_backbone(run)
+    trusted = trust_remote_code or os.environ.get(TRUST_VARIABLE) == "1"
+    inert_backbone(run, trusted)
     read = read_policy if manifest["type"] == "policy" else read_reward
     try:
-        model = read(manifest, Path(run) / MODEL_FOLDER)
+        model = read(manifest, Path(run) / MODEL_FOLDER, trusted)
     except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
         raise InputError(f"{run}: the run folder is damaged: {' '.join(str(error).split()):.300}") from None
     (model if isinstance(model, Policy) else model.backbone).place(precision, device)

@@ -11,6 +11,7 @@ FORMAT_VERSION = 1
 MODEL_FOLDER = "model"
 MANIFEST = "model.json"
 BACKBONE_FOLDER = "backbone"
+TRUST_VARIABLE = "HETRLHF_TRUST_REMOTE_CODE"
 _INERT_SUFFIXES = {".json", ".safetensors", ".txt", ".model", ".jinja", ""}
 
 
@@ -40,10 +41,16 @@ def read_manifest(run: str | Path, expected: Literal["reward", "policy"] | None 
     return manifest
 
 
-def inert_backbone(run: str | Path) -> Path:
+def inert_backbone(run: str | Path, trust_remote_code: bool = False) -> Path:
     """The run's transformers folder, once it is known to hold no pickle and no pointer to another folder."""
     folder = Path(run) / MODEL_FOLDER / BACKBONE_FOLDER
     for path in folder.rglob("*"):
+        if path.suffix == ".py":
+            if trust_remote_code:
+                continue
+            raise InputError(
+                f"{run}: {path.name} has no place in it; to trust its code, set {TRUST_VARIABLE}=1"
+            )
         if path.suffix not in _INERT_SUFFIXES or path.name.endswith(
             ("adapter_config.json", ".bin.index.json")
         ):
@@ -51,7 +58,7 @@ def inert_backbone(run: str | Path) -> Path:
     return folder
 
 
-def pretrained_source(name: str) -> str:
+def pretrained_source(name: str, trust_remote_code: bool = False) -> str:
     """What transformers loads for `backbone.name`: a policy run stands for the model that it trained."""
     if not is_run(name):
         return name
@@ -59,4 +66,4 @@ def pretrained_source(name: str) -> str:
         raise InputError(
             f"{name}: its policies are LoRA adapters; merge one with `hetrlhf export`, and name that folder"
         )
-    return str(inert_backbone(name))
+    return str(inert_backbone(name, trust_remote_code))

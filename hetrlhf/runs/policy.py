@@ -25,9 +25,9 @@ def write_policy(policy: Policy, folder: Path) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def read_policy(manifest: dict[str, Any], folder: Path) -> Policy:
+def read_policy(manifest: dict[str, Any], folder: Path, trusted: bool) -> Policy:
     settings = {name: manifest["backbone"][name] for name in _BACKBONE_SETTINGS}
-    config = BackboneConfig(str(folder / BACKBONE_FOLDER), **settings)
+    config = BackboneConfig(str(folder / BACKBONE_FOLDER), trust_remote_code=trusted, **settings)
     policy = Policy(config, **{name: manifest[name] for name in _SETTINGS})
     policy.config.name = manifest["base_model"]
     stored, wanted = load_file(_own_file(policy, folder)), policy.own_weights()

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from hetrlhf.models.backbone import Backbone, BackboneConfig
 from hetrlhf.models.evidence import Curvature
@@ -20,11 +21,7 @@ _BACKBONE_SETTINGS = ("frozen", "max_length", "pooling", "read_prompt")
 
 def write_reward(model: RewardModel, folder: Path) -> dict[str, Any]:
     """Write the weights, and return the manifest's entries."""
-    tensors = {
-        name: tensor.detach().cpu().contiguous().clone()
-        for name, tensor in model.state_dict().items()
-        if not name.startswith("backbone.")
-    }
+    tensors = {name: each.detach().cpu().contiguous().clone() for name, each in _own_tensors(model).items()}
     model.backbone.save(folder / BACKBONE_FOLDER)
     save_file(tensors, folder / _HEAD)
     if model.curvature is not None:
@@ -37,14 +34,20 @@ def write_reward(model: RewardModel, folder: Path) -> dict[str, Any]:
     } | {name: getattr(model, name) for name in _MEMBERSHIP}
 
 
-def read_reward(manifest: dict[str, Any], folder: Path) -> RewardModel:
+def read_reward(manifest: dict[str, Any], folder: Path, trusted: bool) -> RewardModel:
     head = build_head(**manifest["head"])
     tensors = load_file(folder / _HEAD)
     settings = {name: manifest["backbone"][name] for name in _BACKBONE_SETTINGS}
-    backbone = Backbone(BackboneConfig(str(folder / BACKBONE_FOLDER), **settings))
+    backbone = Backbone(BackboneConfig(str(folder / BACKBONE_FOLDER), trust_remote_code=trusted, **settings))
     backbone.config.name = manifest["base_model"]
     model = RewardModel(backbone, head, **{name: manifest[name] for name in _MEMBERSHIP})
-    model.load_state_dict(backbone.state_dict(prefix="backbone.") | tensors)
+    if missing := sorted(tensors.keys() ^ _own_tensors(model).keys()):
+        raise ValueError(f"{_HEAD} does not hold this head's weights: see {missing[0]}")
+    model.load_state_dict(tensors, strict=False)
     if (folder / _CURVATURE).exists():
         model.curvature = Curvature(**load_file(folder / _CURVATURE))
     return model
+
+
+def _own_tensors(model: RewardModel) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in model.state_dict().items() if not name.startswith("backbone.")}

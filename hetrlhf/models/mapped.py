@@ -1,0 +1,71 @@
+"""Weights that stay in their memory-mapped file until they are sharded.
+
+The operating system shares a file's pages among a machine's ranks and can drop them, so no rank holds a
+copy of the model. Such a model still runs, slowly, which is enough for the start-up checks.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+_ATEN = torch.ops.aten
+
+
+class MappedWeight(Tensor):
+    """Looks like `stored.to(dtype)`, and makes that copy for one operation at a time."""
+
+    stored: Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, stored: Tensor, dtype: torch.dtype) -> Self:
+        weight = Tensor._make_wrapper_subclass(cls, stored.shape, dtype=dtype, device=stored.device)
+        weight.stored = stored
+        return weight
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        return nn.Parameter(MappedWeight(self.stored, self.dtype), self.requires_grad)
+
+    @classmethod
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        weight, kwargs = args[0], kwargs or {}
+        if operation is _ATEN.detach.default:
+            return cls(weight.stored, weight.dtype)
+        if operation is _ATEN._to_copy.default and kwargs.get("device") in (None, weight.device):
+            return cls(weight.stored, kwargs.get("dtype") or weight.dtype)
+        if operation is _ATEN.embedding.default:
+            return operation(weight.stored, *args[1:], **kwargs).to(weight.dtype)
+        if operation._schema.is_mutable and isinstance(weight, cls):
+            raise RuntimeError(f"{operation} would change a weight that is still in its file")
+        args, kwargs = tree_map_only(cls, lambda each: each.stored.to(each.dtype), (args, kwargs))
+        return operation(*args, **kwargs)
+
+
+@contextmanager
+def mapped_weights() -> Iterator[None]:
+    """Models loaded inside this block leave their matrices in the file, whatever dtype is asked for."""
+    from transformers import core_model_loading
+
+    read = core_model_loading._materialize_copy
+
+    def in_place(tensor: Any, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
+        stored = tensor[...]
+        if stored.ndim < 2 or not stored.is_floating_point():
+            return read(stored, device, dtype).clone()
+        return MappedWeight(stored, dtype or stored.dtype)
+
+    core_model_loading._materialize_copy = in_place
+    try:
+        yield
+    finally:
+        core_model_loading._materialize_copy = read
+
+
+def read_onto(weight: Tensor, device: torch.device) -> Tensor:
+    """A weight, mapped or not, as a plain tensor on `device`."""
+    if isinstance(weight, MappedWeight):
+        return weight.stored.to(device, weight.dtype, copy=True)
+    return weight.detach().to(device)
