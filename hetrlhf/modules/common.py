@@ -29,7 +29,7 @@ from hetrlhf.modules.optimizer import OptimizerConfig
 from hetrlhf.modules.parts import StepInParts
 from hetrlhf.modules.screening import identical_as_encoded, truncated_records
 from hetrlhf.modules.strategy import ShardedStrategy
-from hetrlhf.runs.folder import save
+from hetrlhf.runs.folder import load, save
 from hetrlhf.runs.manifest import FORMAT_VERSION, pretrained_source
 
 logger = logging.getLogger(__name__)
@@ -98,6 +98,13 @@ class FeedbackModule(StepInParts):
         """`backbone`, with a policy run's name replaced by the model that it trained."""
         config = self.backbone_config
         return replace(config, name=pretrained_source(config.name, config.trust_remote_code))
+
+    def add_judge(self, run: str) -> RewardModel:
+        """Load a reward run into `judges`."""
+        judge = load(run, "fp32", "cpu", self.backbone_config.trust_remote_code)
+        judge.backbone.config.cache_gb = judge.backbone.text.cache_gb = 0  # no sample is ever seen again
+        self.judges.append(judge)
+        return judge
 
     def screen(self, data: FeedbackDataModule, bank: TokenBank) -> None:
         """Leave out the training records that tokenising made pointless, and count the rest."""
