@@ -11,15 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from hetrlhf.errors import InputError
-from hetrlhf.models import pretrained, verify
+from hetrlhf.models import pretrained
 from hetrlhf.models.cache import StateCache
 from hetrlhf.models.config import BackboneConfig
 from hetrlhf.models.members import find_member
 from hetrlhf.models.packed_model import Job, PackedModel
 from hetrlhf.models.packing import Pack
 from hetrlhf.models.passes import Passes
-from hetrlhf.models.policy import vocabulary
+from hetrlhf.models.policy import verify, vocabulary
 from hetrlhf.models.policy.decoders import exact_decoders
 from hetrlhf.models.policy.text import PolicyText
 from hetrlhf.models.tokens import Tokens, count, to_ids
@@ -62,7 +61,7 @@ class Policy(PackedModel):
         annotators: dict[str, int] | None = None,
         temperature: float = 1.0,
     ) -> None:
-        model, tokenizer = pretrained.load_pretrained(config.name, language_head=True)
+        model, tokenizer = pretrained.load_pretrained(config.name, True, config.trust_remote_code)
         super().__init__(model)
         self.members, self.annotators, self.temperature = list(members), annotators or {}, temperature
         self.config = replace(
@@ -70,7 +69,8 @@ class Policy(PackedModel):
             max_length=min(config.max_length, pretrained.longest_input(model, tokenizer)),
             lora_rank=config.lora_rank or (DEFAULT_LORA_RANK if len(members) > 1 else 0),
         )
-        self._require_plain_language_model()
+        verify.require_plain_language_model(model, self.passes, config.name)
+        self._faithful: dict[torch.dtype, torch.dtype] = {}
         self.text = PolicyText(tokenizer, self.config.max_length, model.generation_config.eos_token_id)
         self.twin: Any = None
         self._arrange(causal=True, thinned=True, adapters=len(members))
@@ -85,6 +85,13 @@ class Policy(PackedModel):
         """The policy of this name, or the one that serves this annotator; None in a one-policy run."""
         return find_member(name, self.members, self.annotators)
 
+    @property
+    def sides(self) -> list[Passes]:
+        return list(dict.fromkeys((self.passes, self.twin_workers.passes)))
+
+    def name_caches(self) -> None:
+        _ = self.cache, self.reference_cache
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         if self.twin is not None:
@@ -92,6 +99,9 @@ class Policy(PackedModel):
         return self
 
     def compute_in(self, dtype: torch.dtype) -> Self:
+        if dtype not in self._faithful and self.passes.dtype == torch.float32:
+            self._faithful[dtype] = verify.faithful_dtype(self.model, self.text.tokenizer, dtype)
+        dtype = self._faithful.get(dtype, dtype)
         for model in filter(None, (self.model, self.twin)):
             head = model.get_output_embeddings()
             if dtype != head.weight.dtype and not head.weight.requires_grad:
@@ -180,14 +190,3 @@ class Policy(PackedModel):
         self.twin, passes = copy.deepcopy((self.model, self.passes), shared)
         self.twin.requires_grad_(False).eval()
         self.twin_workers = Workers(passes)
-
-    @torch.no_grad()
-    def _require_plain_language_model(self) -> None:
-        ids = torch.tensor([[5, 6, 7]])
-        logits = vocabulary.logits_of(self.model, self.passes, self.passes.run(input_ids=ids)[0])
-        expected = self.model(input_ids=ids).logits[0]
-        if not verify.is_causal(self.passes) or not verify.agree(logits, expected):
-            raise InputError(
-                f"backbone {self.config.name}: a policy needs a causal language model whose logits are "
-                f"a linear map of its final states, which this {self.model.config.model_type} model is not"
-            )

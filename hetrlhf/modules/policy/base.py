@@ -35,7 +35,7 @@ class PolicyModule(FeedbackModule):
             raise InputError("a policy has no head to train, so model.backbone.frozen must be under 1")
 
     def configure_optimizers(self) -> Any:
-        return adamw(self.optimizer_config, self.policy, None, self.trainer)
+        return adamw(self.optimizer_config, self.policy, None)
 
     def on_train_start(self) -> None:
         if self.device.type == "cpu":

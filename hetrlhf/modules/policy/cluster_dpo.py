@@ -94,11 +94,16 @@ class ClusterDPO(DPO):
         figures = list(self._figures_by_member(parts).values())
         return {name: torch.cat([each[name] for each in figures]) for name in figures[0]}
 
-    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_index: int) -> None:
-        moved = self.membership.update(self._collected(counts=batch.weight > 0))
+    def training_step(self, batch: Batch, batch_index: int) -> Tensor:
+        self._counts = batch.weight > 0
+        return super().training_step(batch, batch_index)
+
+    def on_after_backward(self) -> None:
+        """The E step. Checkpoints are written before `on_train_batch_end`, so it cannot wait until then."""
+        super().on_after_backward()
+        moved = self.membership.update(self._collected(self._counts))
         sizes = {f"clusters/size_{c}": float(size) for c, size in enumerate(self.membership.sizes)}
         self.log_dict(sizes | {"clusters/reassigned": float(moved)})
-        super().on_train_batch_end(outputs, batch, batch_index)
 
     def on_train_end(self) -> None:
         super().on_train_end()

@@ -22,7 +22,6 @@ from hetrlhf.modules.pacing import Pacer
 from hetrlhf.modules.parts import parts_of_step
 from hetrlhf.modules.policy.base import PolicyModule
 from hetrlhf.modules.policy.board import log_figures, log_texts, of_policy, reward_figures
-from hetrlhf.runs.folder import load
 from hetrlhf.runs.manifest import read_manifest
 
 
@@ -82,8 +81,8 @@ class OfflinePolicy(PolicyModule):
         self.bank = self.make_bank(data.feedback)
         self.screen(data, self.bank)
         self._pacer = Pacer(self.bank)
-        # In a list, so that it stays out of checkpoints.
-        self._judges = [load(self.preview.reward, None, "cpu")] if self.preview.reward else []
+        if self.preview.reward:
+            self.add_judge(self.preview.reward)
 
     def part_losses(self, records: Feedback) -> list[Callable[[], Tensor]]:
         """Summed losses, each [] and of about one pass, that together cover the records."""
@@ -96,9 +95,7 @@ class OfflinePolicy(PolicyModule):
         last, total = self.backward_in_parts(
             [partial(weighted, loss) for loss in self.part_losses(self.targets(batch))]
         )
-        if batch.weight:
-            mean = total / batch.weight / len(batch.records)
-            self.log("train/loss", mean, prog_bar=True, batch_size=len(batch.records))
+        self.log_loss(total, batch.weight * len(batch.records))
         return last
 
     def validation_step(self, batch: Batch, batch_index: int) -> None:
@@ -128,7 +125,7 @@ class OfflinePolicy(PolicyModule):
             )
             measured = sample_figures(samples, log_ratios(policy, samples.items, member))
             figures = {name: float(values.mean()) for name, values in measured.items()}
-            for judge in self._judges:
+            for judge in self.judges:
                 rewards = member_rewards(judge, sample_basis(judge, prompts, samples.texts))
                 figures |= reward_figures(judge, rewards.mean((0, 1)))
             log_figures(self, "samples", of_policy(policy.members, member, figures))

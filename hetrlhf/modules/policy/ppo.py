@@ -23,7 +23,6 @@ from hetrlhf.modules.policy.board import log_figures, log_texts, of_policy, rewa
 from hetrlhf.modules.policy.experience import Critic, Experience, Minibatch, minibatch_losses
 from hetrlhf.modules.policy.ppo_config import KLConfig, RewardConfig, RolloutConfig, UpdateConfig
 from hetrlhf.modules.policy.rollouts import Episodes
-from hetrlhf.runs.folder import load
 
 logger = logging.getLogger(__name__)
 
@@ -60,8 +59,7 @@ class PPO(PolicyModule):
     def build(self, data: FeedbackDataModule) -> None:
         data.feedback = _distinct_prompts(data.feedback)
         data.repeats = self.update.epochs * self.update.minibatches
-        judge = load(self.reward.run or "", device="cpu")
-        judge.backbone.config.cache_gb = 0  # no sample is ever seen again
+        judge = self.add_judge(self.reward.run or "")
         rule = self.reward.rule or alpha_rule(float(self.reward.alpha or 0))
         goals = [Goal(judge, member, rule, self.reward.pessimism) for member in self._followed]
         names = ["everyone" if member is None else judge.members[member] for member in self._followed]
@@ -75,13 +73,8 @@ class PPO(PolicyModule):
         )
         self._count(data.feedback.part(TRAIN))
 
-    def on_fit_start(self) -> None:
-        self.episodes.goals[0].reward.backbone.compute_in(self.policy.passes.dtype).to(
-            self.trainer.strategy.root_device
-        )
-
     def configure_optimizers(self) -> Any:
-        return adamw(self.optimizer_config, self.policy, self.critics, self.trainer)
+        return adamw(self.optimizer_config, self.policy, self.critics)
 
     def on_train_batch_start(self, batch: Batch, batch_index: int) -> None:
         rollout, repeat = divmod(batch_index, self.data.repeats)
@@ -98,7 +91,7 @@ class PPO(PolicyModule):
             )
         ]
         last, total = self.backward_in_parts(losses)
-        self.log("train/loss", total, batch_size=1)
+        self.log_loss(total, 1)
         return last
 
     def validation_step(self, batch: Batch, batch_index: int) -> None:
