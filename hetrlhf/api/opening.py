@@ -35,7 +35,8 @@ def open_run(run: Run, precision: Precision | None = "fp32", cached: bool = True
     from hetrlhf.runs.folder import load
 
     model = load(run, precision)
-    model.backbone.config.cache_gb *= cached
+    if not cached:
+        model.backbone.config.cache_gb = model.backbone.text.cache_gb = 0
     return model
 
 

@@ -71,7 +71,7 @@ class Policy(PackedModel):
         )
         verify.require_plain_language_model(model, self.passes, config.name)
         self._faithful: dict[torch.dtype, torch.dtype] = {}
-        self.text = PolicyText(tokenizer, self.config.max_length, model.generation_config.eos_token_id)
+        self.text = PolicyText(tokenizer, self.config, model.generation_config.eos_token_id)
         self.twin: Any = None
         self._arrange(causal=True, thinned=True, adapters=len(members))
         self.decoders = exact_decoders(self.passes, self.shortcuts)

@@ -5,6 +5,7 @@ from typing import Any
 
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback, Prompt
+from hetrlhf.models.config import BackboneConfig
 from hetrlhf.models.tokens import TOKEN_BYTES, TextEncoder, Tokens, count, to_bytes, to_ids
 
 _PROMPT_SHARE = 8  # however long a response is, its prompt keeps an eighth of the length
@@ -13,8 +14,10 @@ _PROMPT_SHARE = 8  # however long a response is, its prompt keeps an eighth of t
 class PolicyText(TextEncoder):
     """`stops` holds every token that ends a response: EOS, the checkpoint's own, and a chat turn's end."""
 
-    def __init__(self, tokenizer: Any, max_length: int, listed_stops: int | list[int] | None) -> None:
-        super().__init__(tokenizer, max_length, causal=True, read_prompt=True)
+    def __init__(self, tokenizer: Any, config: BackboneConfig, listed_stops: int | list[int] | None) -> None:
+        super().__init__(
+            tokenizer, config.max_length, causal=True, read_prompt=True, cache_gb=config.cache_gb
+        )
         if tokenizer.eos_token_id is None:
             raise InputError(f"backbone {tokenizer.name_or_path}: a policy's tokenizer needs an EOS token")
         self.end_of_text, self.end_of_turn = tokenizer.eos_token_id, self._end_of_turn()
