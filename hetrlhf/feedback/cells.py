@@ -60,6 +60,8 @@ def split_turn(prompt: Prompt | None, response: Prompt) -> tuple[Prompt, str]:
 def identifier(cell: Any) -> str | None:
     """Ids are text: `007` is not `7`, `NA` is a person, and the number 7 is `7`."""
     if isinstance(cell, float) and cell.is_integer():
+        if abs(cell) > 2**53:
+            raise ValueError(f"is a number too long to be exact, {cell!r}; write such ids as text")
         cell = int(cell)
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return None

@@ -141,8 +141,11 @@ def _read_csv(file: IO[str], name: str) -> Iterator[Table]:
     except csv.Error:
         dialect = csv.excel_tab if table_suffix(name) == ".tsv" else csv.excel
     delimiter = dialect.delimiter
+    # A space after each separator is padding only if the rows have it too: a text may begin with one.
+    below = file.read(4096)
+    padded = dialect.skipinitialspace and below.count(delimiter + " ") > 0.9 * below.count(delimiter)
     file.seek(0)
-    rows = _csv_rows(file, name, delimiter, dialect.skipinitialspace)
+    rows = _csv_rows(file, name, delimiter, padded)
     header_line, written = next(rows, (0, []))
     header = column_names(written, f"{name}, line {header_line}")
     while chunk := list(islice(rows, CHUNK_ROWS)):

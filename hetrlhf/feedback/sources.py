@@ -20,7 +20,9 @@ _DATASET_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.js
 
 
 def source_name(source: Source) -> str:
-    return str(source) if isinstance(source, str | os.PathLike) else "the data"
+    """For messages and reports; without an address's query, which may hold a key."""
+    name = str(source) if isinstance(source, str | os.PathLike) else "the data"
+    return name.partition("?")[0] if "://" in name else name
 
 
 def read_source(source: Source) -> Iterator[Table]:
@@ -33,11 +35,14 @@ def read_source(source: Source) -> Iterator[Table]:
         yield from _read_folder(path)
     elif path.exists():
         yield from read_table(path)
-    elif name in tldr.RELEASES or "://" in name:
-        for address in tldr.RELEASES.get(name, [name]):
-            yield from read_table(_download(address), name=address)
+    elif name in tldr.RELEASES:
+        for address in tldr.RELEASES[name]:
+            yield from _read_address(address)
+    elif "://" in name:
+        # `datasets` takes a file without an ETag to be unchanged for ever.
+        yield from _read_address(name, afresh=not name.startswith("hf://"))
     elif re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", name) and not table_suffix(name):
-        yield from _read_object(_load_from_hub(name), name)
+        yield from _read_hub(name)
     else:
         raise InputError(f"{name}: no such file or folder")
 
@@ -80,24 +85,36 @@ def _split_by_name(table: Table, name: str) -> Table:
     return replace(table, columns={**table.columns, "split": [named[-1]] * len(table)})
 
 
-def _download(address: str) -> str:
+def _read_address(address: str, afresh: bool = False) -> Iterator[Table]:
     import datasets
 
+    name, settings = source_name(address), datasets.DownloadConfig(force_download=afresh)
     try:
-        return datasets.DownloadManager().download(address)
+        path = datasets.DownloadManager(download_config=settings).download(address)
     except Exception as error:  # each protocol raises its own kinds
-        raise InputError(f"{address}: cannot be downloaded: {_first_line(error)}") from None
+        raise InputError(f"{name}: cannot be downloaded: {_first_line(error).partition('?')[0]}") from None
+    return read_table(path, name)
 
 
-def _load_from_hub(name: str) -> Any:
+def _read_hub(name: str) -> Iterator[Table]:
     import datasets
 
     repository, _, subset = name.partition(":")
     try:
-        return datasets.load_dataset(repository, subset or None)
+        builder = datasets.load_dataset_builder(repository, subset or None)
+        files = [(str(part), each) for part, own in (builder.config.data_files or {}).items() for each in own]
+        # `datasets` guesses the types in text files: 007 would become 7, and the response None a blank.
+        guessed = builder.name in ("csv", "json") and not getattr(builder.config, "field", None)
+        ours = guessed and all(table_suffix(address) for _, address in files)
+        parts = None if ours else datasets.load_dataset(repository, subset or None)
     except Exception as error:
         cause = f"no such file or folder, and the hub did not give it: {_first_line(error)}"
         raise InputError(f"{name}: {cause}") from None
+    if parts is not None:
+        yield from _read_object(parts, name)
+        return
+    for part, address in files:
+        yield from (_split_by_name(table, part) for table in _read_address(address))
 
 
 def _first_line(error: Exception) -> str:

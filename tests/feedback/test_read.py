@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hetrlhf import InputError
-from hetrlhf.feedback import formats
+from hetrlhf.feedback import formats, tables
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import TEST, TRAIN, UNSPLIT
 from tests.tiny import write_rows
@@ -60,6 +60,11 @@ FILES = {
     "excel.csv": (as_csv(ROWS, ";", [" Prompt", "CHOSEN", "Rejected ", "Annotator"]) + ";;;\r\n").encode(
         "utf-8-sig"
     ),
+    "windows.csv": as_csv(ROWS).replace(";\n", ";\r\n").encode(),
+    "extra.csv": as_csv([{"": 1} | row | {"Took (s)": "1,5"} for row in ROWS]).encode(),
+    "extra.jsonl": "".join(json.dumps({"meta": {"a": [1]}} | row) + "\n{}\n" for row in ROWS).encode(),
+    "empty_rows.json": json.dumps([dict.fromkeys(ROWS[0], ""), *ROWS, dict.fromkeys(ROWS[0])]).encode(),
+    "empty_rows.parquet": pd.DataFrame([*ROWS, {}]).rename(columns=str.title).to_parquet(),
     "a.parquet": pd.DataFrame(ROWS).to_parquet(),
 }
 
@@ -108,12 +113,33 @@ def test_a_folder_takes_splits_from_file_names_and_ids_as_text(tmp_path, monkeyp
     assert feedback.annotators == ["7", "007", "NA"]
 
 
-def test_a_hub_dataset_keeps_its_splits(monkeypatch):
-    parts = datasets.DatasetDict(
-        train=datasets.Dataset.from_list(ROWS), test=datasets.Dataset.from_list(ROWS[:1])
-    )
-    monkeypatch.setattr(datasets, "load_dataset", lambda *names: {("owner/name", "subset"): parts}[names])
-    assert read_feedback("owner/name:subset").split.tolist() == [TRAIN] * 3 + [TEST]
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_a_hub_dataset_keeps_its_splits_and_its_text(suffix, tmp_path, monkeypatch):
+    (folder := tmp_path / "repository").mkdir()
+    for part in ("train", "test"):
+        (folder / f"{part}.{suffix}").write_bytes(FILES[f"a.{suffix}"])
+    for name in ("load_dataset", "load_dataset_builder"):
+
+        def local(*names, load=getattr(datasets, name)):  # noqa: B008
+            assert names == ("owner/name", "subset")
+            return load(str(folder), cache_dir=str(tmp_path / "cache"))
+
+        monkeypatch.setattr(datasets, name, local)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    feedback = read_feedback("owner/name:subset")
+    assert feedback.split.tolist() == [TRAIN] * 3 + [TEST] * 3
+    assert as_rows(feedback) == ROWS * 2
+
+
+def test_a_spaced_header_takes_no_space_from_the_text(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt, chosen, rejected, annotator\nTL;DR:, one, two,dana\n")
+    assert read_feedback(tmp_path / "a.csv").responses == [" one", " two"]
+
+
+def test_items_are_numbered_alike_however_the_file_is_chunked(monkeypatch):
+    whole = read_feedback(ROWS)
+    monkeypatch.setattr(tables, "CHUNK_ROWS", 1)
+    assert read_feedback(ROWS).items.tolist() == whole.items.tolist() == [[0, 1], [2, 3], [3, 4]]
 
 
 def test_columns_are_renamed_and_a_tie_is_half_a_win():
@@ -188,6 +214,8 @@ BAD = {
     "number.jsonl": (GOOD + json.dumps(ROWS[1] | {"rejected": 5}), "line 2: 'rejected' must be text"),
     "list.jsonl": (GOOD + json.dumps(ROWS[1] | {"rejected": ["x"]}), "line 2: 'rejected' must be text"),
     "absent.jsonl": (GOOD + '{"prompt": "p", "chosen": "x"}', "line 2: 'rejected' is missing"),
+    "id.jsonl": (json.dumps(ROWS[1] | {"annotator": 10**22 + 1}), "line 1: 'annotator' is a number too long"),
+    "utf16.csv": (RANKED.encode("utf-16").decode("latin-1"), "not UTF-8"),
     "scalar.jsonl": (GOOD + "3", "line 2: expected an object"),
     "deep.jsonl": ('{"a":' * 5000 + "1" + "}" * 5000, "line 1: not valid JSON"),
     "long.jsonl": (json.dumps(ROWS[1] | {"chosen": "x" * 1_000_001}), "line 1: 'chosen' has 1,000,001 char"),

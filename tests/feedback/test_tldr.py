@@ -54,6 +54,16 @@ def test_a_release_is_fetched_as_plain_files_with_its_workers(tmp_path, server, 
     assert (feedback.annotators, feedback.split.tolist()) == (["w1", "w2"], [TRAIN, VALIDATION])
 
 
+def test_an_address_is_read_afresh_and_its_query_is_kept_out_of_reports(tmp_path, server, monkeypatch):
+    monkeypatch.setattr(datasets.config, "DOWNLOADED_DATASETS_PATH", tmp_path / "downloads")
+    for records in (RECORDS, RECORDS[:1]):
+        write_rows(tmp_path / "votes.jsonl", records)
+        feedback = read_feedback(f"{server}/votes.jsonl?key=secret")
+        assert (len(feedback), feedback.source) == (len(records), f"{server}/votes.jsonl")
+    with pytest.raises(InputError, match=r"absent\.csv: cannot be downloaded: [^?]*$"):
+        read_feedback(f"{server}/absent.csv?key=secret")
+
+
 def test_axis_records_skip_null_ratings():
     axes = {"overall": 5, "accuracy": None, "coverage": 3, "coherence": 7, "compatible": True}
     record = {"info": RECORDS[0]["info"], "worker": "w", "summary": {"text": " s", "axes": axes}}
