@@ -71,8 +71,8 @@ def newcomers(files: list[Path], backbone: Backbone, out: Path) -> None:
 def _fitted(backbone: Backbone, training: Feedback, rank: int | None = None) -> RewardModel:
     head, names = fit_bayesian_head(backbone.represent(training), training, rank=rank), training.annotators
     if rank == 0:
-        return RewardModel(backbone, head, "population", ["everyone"], dict.fromkeys(names, 0))
-    return RewardModel(backbone, head, "annotator", names, {name: at for at, name in enumerate(names)})
+        return RewardModel.pooled(backbone, head, names)
+    return RewardModel.personal(backbone, head, names)
 
 
 def _correct(model: RewardModel, representation: Representation, test: Feedback) -> float:

@@ -117,13 +117,12 @@ class Inputs:
         _tokenizer().save_pretrained(path)
 
     @kept()
-    def run(self, path: Path, backbone: str, annotators: int, head: str = "bayesian") -> None:
+    def run(self, path: Path, backbone: str, annotators: int) -> None:
         """A shared run of the real size, with meaningless weights: a brief fit to random features."""
         import torch
 
         from hetrlhf.models.backbone import Backbone, BackboneConfig, describe
         from hetrlhf.models.bayesian.fit import Training
-        from hetrlhf.models.linear_head import LinearHead
         from hetrlhf.models.reward import RewardModel
         from hetrlhf.runs.folder import save
 
@@ -132,12 +131,8 @@ class Inputs:
         rows = _comparisons("crowd" if annotators > 1000 else "usual", max(2000, annotators), annotators, "a")
         feedback = read_feedback(rows)
         features = describe(feedback, torch.randn(len(feedback.responses), encoder.width))
-        if head == "bayesian":
-            fitted: Any = Training(features, feedback).personal(steps=40)
-        else:
-            fitted = LinearHead(encoder.width, annotators)
-        names = feedback.annotators
-        model = RewardModel(encoder, fitted, "annotator", names, {name: at for at, name in enumerate(names)})
+        fitted = Training(features, feedback).personal(steps=40)
+        model = RewardModel.personal(encoder, fitted, feedback.annotators)
         model.summarise(features, feedback)
         save(model, path)
 

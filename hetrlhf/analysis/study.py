@@ -79,7 +79,6 @@ class Study:
     def _summary(self, model: str) -> dict[str, Any]:
         held, key = self.held, self.key(model)
         summary = held.metrics(key)
-        del summary["annotators"]
         if model == "pooled":
             return summary
         gains = {

@@ -46,7 +46,7 @@ class HeldOut:
 
     def metrics(self, model: str) -> dict[str, Any]:
         pairs = self.pairs
-        metric = ComparisonMetrics(pairs.annotators, len(pairs.prompts))
+        metric = ComparisonMetrics(pairs.annotators, len(pairs.prompts), itemised=False)
         columns = (self.predictions[model], pairs.values[:, 0], pairs.annotator, pairs.prompt)
         metric.update(*map(torch.from_numpy, columns))
         return metric.compute()

@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hetrlhf.api.opening import Precision, Run, open_run
+from hetrlhf.api.opening import Precision, Run, about_run, open_run
 from hetrlhf.api.training_rows import read_preferences, without
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import ANONYMOUS
 from hetrlhf.feedback.sources import Source
 from hetrlhf.files import atomic, require_unused
-from hetrlhf.runs.manifest import read_manifest
 
 if TYPE_CHECKING:
     from hetrlhf.models.reward import RewardModel
@@ -33,7 +32,7 @@ def adapt(
     """
     if out is not None:
         require_unused(out)
-    known = list(require_personal(run, "adapt")["annotators"])
+    known = list(require_preferences(run, "adapt")["annotators"])
     feedback = read_preferences(data, columns, "adapt")
     feedback = without(feedback, feedback.annotator == ANONYMOUS, "name no annotator")
     old = feedback.annotator_in(known) != ANONYMOUS
@@ -48,6 +47,9 @@ def adapt(
         logger.warning(note)
     adapted = with_newcomers(model, model.backbone.represent(feedback), feedback)
     logger.info(f"Added {len(feedback.annotators):,} annotators from {len(feedback):,} records.")
+    alike = len(feedback.annotators) - (len(adapted.members) - len(model.members))
+    if alike and model.member_kind != "cluster":
+        logger.info(f"{alike:,} of them show no clear difference from the pooled reward, and share it.")
     if out is not None:
         from hetrlhf.runs.folder import save
 
@@ -56,13 +58,12 @@ def adapt(
     return adapted
 
 
-def require_personal(run: Run, command: str) -> dict[str, Any]:
-    """What the run says of its members, without loading it. They must be annotators or clusters."""
-    on_disk = isinstance(run, str | Path)
-    about = read_manifest(run) if isinstance(run, str | Path) else vars(run)
-    if about.get("member_kind") not in ("annotator", "cluster"):
+def require_preferences(run: Run, command: str) -> dict[str, Any]:
+    """What the run says of itself, without loading it. It must have learned preferences, not ratings."""
+    about = about_run(run)
+    if about["member_kind"] == "axis":
         raise InputError(
-            f"{run if on_disk else 'the model'}: it scores everyone alike, so there is nothing to {command} "
-            "for one annotator; use a shared or clustered run, such as one of conf/reward/shared.yaml"
+            f"{run if isinstance(run, str | Path) else 'the model'}: its members are rated axes, so there is "
+            f"nothing to {command} for one annotator; use a run of comparisons or rankings"
         )
     return about

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hetrlhf.api.adapt import require_personal
+from hetrlhf.api.adapt import require_preferences
 from hetrlhf.api.opening import Precision, Run, open_run
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.read import read_feedback, require_kind
@@ -35,13 +35,13 @@ def ask(
     annotator = str(annotator).strip()
     if n < 1 or not annotator:
         raise InputError(f"ask needs an annotator's id and at least 1 question, not {annotator!r} and {n}")
-    require_personal(run, "ask")
+    require_preferences(run, "ask")
     feedback = read_feedback(data, columns, responses_only=True)
     require_kind(feedback, ("comparisons", "demonstrations"), "ask")
     import torch
 
     from hetrlhf.models.head import POPULATION
-    from hetrlhf.models.newcomers import belief, logistic_basis
+    from hetrlhf.models.newcomers import belief, logistic_basis, open_to_newcomers
     from hetrlhf.models.questions import candidate_pairs, choose_questions
 
     pairs = torch.from_numpy(candidate_pairs(feedback))
@@ -51,7 +51,7 @@ def ask(
         )
     if len(pairs) < n:
         logger.warning(f"There are only {len(pairs):,} pairs to choose from.")
-    model = open_run(run, precision)
+    model = open_to_newcomers(open_run(run, precision))
     member = model.annotators.get(annotator, POPULATION)
     if member == POPULATION:
         logger.info(f"{annotator!r} is new to this run, so the questions suit a typical newcomer.")

@@ -90,12 +90,10 @@ def _best_model(backbone: "Backbone", study: "Study") -> "RewardModel":
 
     names, clusters = study.feedback.annotators, study.clusters_by_name()
     if study.verdict.best == "pooled":
-        model = RewardModel(backbone, study.best, "population", ["everyone"], dict.fromkeys(names, 0))
+        model = RewardModel.pooled(backbone, study.best, names)
     elif study.verdict.best == "clustered":
-        members = [str(cluster) for cluster in range(study.verdict.clusters)]
-        model = RewardModel(backbone, study.best, "cluster", members, clusters, clusters)
+        model = RewardModel.clustered(backbone, study.best, clusters)
     else:
-        places = {name: at for at, name in enumerate(names)}
-        model = RewardModel(backbone, study.best, "annotator", names, places, clusters or None)
+        model = RewardModel.personal(backbone, study.best, names, clusters or None)
     model.summarise(study.representation, study.feedback)
     return model

@@ -11,19 +11,23 @@ from torchmetrics import Metric
 BINS = 10
 WORST_SHARE = 0.1
 FEWEST_RECORDS = 5
+_MEANS = ("accuracy", "log_loss", "calibration_error")
 
 
 class ComparisonMetrics(Metric):
-    """Sums only, so that ranks and batches of any size combine exactly. A tie is half right."""
+    """Sums only, so that ranks and batches of any size combine exactly. A tie is half right.
+
+    `itemised` adds each annotator's own figures.
+    """
 
     full_state_update = False
     by_annotator: Tensor  # [annotators + 1, 3]: records, correct, log loss; the last row is anonymous
     by_bin: Tensor  # [annotators + 1, BINS]: confidence less correctness
     by_prompt: Tensor  # [prompts, 2]: records, correct
 
-    def __init__(self, annotators: list[str], prompts: int, **options: Any) -> None:
+    def __init__(self, annotators: list[str], prompts: int, itemised: bool = True, **options: Any) -> None:
         super().__init__(**options)
-        self.annotators = annotators
+        self.annotators, self.itemised = annotators, itemised
         rows = len(annotators) + 1
         for name, shape in {
             "by_annotator": (rows, 3),
@@ -48,22 +52,19 @@ class ComparisonMetrics(Metric):
 
     def compute(self) -> dict[str, Any]:
         sums, gaps = self.by_annotator.cpu(), self.by_bin.cpu()
-        each = {
-            name: _summary(sums[row], gaps[row]) for row, name in enumerate(self.annotators) if sums[row, 0]
-        }
-        judged = [summary for summary in each.values() if summary["records"] >= FEWEST_RECORDS]
-        worst = sorted(judged or each.values(), key=lambda summary: summary["accuracy"])
-        worst = worst[: math.ceil(WORST_SHARE * len(worst))]
-        return (
-            _summary(sums.sum(0), gaps.sum(0))
-            | {"accuracy_interval": accuracy_interval(sums[:, :2], self.by_prompt.cpu())}
-            | {
-                f"worst_{name}": sum(summary[name] for summary in worst) / len(worst)
-                for name in ("accuracy", "log_loss", "calibration_error")
-                if worst
-            }
-            | {"annotators": each}
-        )
+        judged = sums[:-1, 0].nonzero()[:, 0]
+        each = _figures(sums[judged], gaps[judged])
+        enough = each[:, 0] >= FEWEST_RECORDS
+        ranked = each[enough] if enough.any() else each
+        worst = ranked[ranked[:, 1].argsort(stable=True)[: math.ceil(WORST_SHARE * len(ranked))]]
+        results = _named(_figures(sums.sum(0), gaps.sum(0)).tolist())
+        results["accuracy_interval"] = accuracy_interval(sums[:, :2], self.by_prompt.cpu())
+        if len(worst):
+            results |= zip((f"worst_{name}" for name in _MEANS), worst.mean(0)[1:].tolist(), strict=True)
+        if self.itemised:
+            names = (self.annotators[row] for row in judged.tolist())
+            results["annotators"] = dict(zip(names, map(_named, each.tolist()), strict=True))
+        return results
 
 
 def accuracy_interval(*groupings: Tensor) -> list[float]:
@@ -87,11 +88,11 @@ def accuracy_interval(*groupings: Tensor) -> list[float]:
     return [float((accuracy + pull / 2 + side * half) / (1 + pull)) for side in (-1, 1)]
 
 
-def _summary(sums: Tensor, gaps: Tensor) -> dict[str, Any]:
-    records, correct, loss = sums.tolist()
-    return {
-        "records": int(records),
-        "accuracy": correct / records,
-        "log_loss": loss / records,
-        "calibration_error": float(gaps.abs().sum()) / records,
-    }
+def _figures(sums: Tensor, gaps: Tensor) -> Tensor:
+    """The records, and then `_MEANS`: [..., 3], [..., BINS] -> [..., 4]."""
+    totals = torch.cat([sums[..., 1:], gaps.abs().sum(-1, keepdim=True)], -1)
+    return torch.cat([sums[..., :1], totals / sums[..., :1]], -1)
+
+
+def _named(figures: list[float]) -> dict[str, Any]:
+    return {"records": int(figures[0]), **dict(zip(_MEANS, figures[1:], strict=True))}

@@ -15,6 +15,9 @@ from hetrlhf.models.uncertainty import by_chunks, member_limits
 if TYPE_CHECKING:
     from hetrlhf.models.reward import RewardModel
 
+_CACHED_FLOATS = 2**18  # Agg's intermediate tensors then fit the processor's cache
+_HELD_FLOATS = 2**21  # limits are found a member at a time, so these chunks are better few
+
 
 @dataclass(frozen=True)
 class AggregatedReward:
@@ -30,7 +33,7 @@ class AggregatedReward:
         head = self.model.head
         basis = self.model.anchored_basis(representation) if self.anchored else head.basis(representation)
         members = head.weights()[:POPULATION]
-        return by_chunks(lambda rows: self._aggregate(rows @ members.T), basis, len(members))
+        return by_chunks(lambda rows: self._aggregate(rows @ members.T), basis, len(members), _CACHED_FLOATS)
 
     @torch.no_grad()
     def score(self, prompt: Any, responses: Sequence[str]) -> Tensor:
@@ -57,7 +60,7 @@ class AggregatedReward:
         def aggregated(items: Tensor) -> Tensor:
             return self._aggregate(member_limits(self.model, representation[items], each_level) + offsets)
 
-        return by_chunks(aggregated, torch.arange(len(representation)), 2 * len(self.weights))
+        return by_chunks(aggregated, torch.arange(len(representation)), 2 * len(self.weights), _HELD_FLOATS)
 
     def _aggregate(self, rewards: Tensor) -> Tensor:
         return aggregate_rewards(rewards, self.alpha, self.weights)

@@ -1,5 +1,6 @@
 """Clustered heads by EM on a fixed representation (Alg 2)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,35 +93,49 @@ def fit_clusters(
     def penalty() -> Tensor:
         return ridge / 2 * (free - personal[POPULATION]).square().sum((1, 2))
 
-    def m_step(assignment: Tensor, iterations: int) -> None:
+    def m_step(assignment: Tensor, iterations: int = _M_STEP_ITERATIONS) -> Tensor:
         minimise(lambda: penalty().sum() - (assignment * log_likelihood()).sum(), [free], iterations)
+        return log_likelihood().detach()
 
-    assignment = torch.full((restarts, annotators, clusters), 1 / clusters)
-    history = []
-    for _ in trange(rounds, desc="Clustering", delay=1, leave=False, disable=None):
-        with torch.no_grad():
-            fit = log_likelihood()
-        proposed = soft_assignment(fit, assignment.mean(1)) if soft else hard_assignment(fit)
-        misfit = -fit.amax(-1) / annotator.bincount(minlength=annotators).clamp(min=1)
-        previous, assignment = assignment, torch.stack(list(map(fill_empty_clusters, proposed, misfit)))
-        history.append(assignment.argmax(-1))
-        m_step(assignment, _M_STEP_ITERATIONS)
-        if (assignment - previous).abs().max() < _SETTLED:
-            break
-    m_step(assignment, _LAST_M_STEP_ITERATIONS)
+    labels = annotator.bincount(minlength=annotators)
+    assignment, history = alternate(log_likelihood().detach(), m_step, labels, rounds, soft)
+    fit, shares = m_step(assignment, _LAST_M_STEP_ITERATIONS), assignment.mean(1)
 
     head = ClusteredHead(source, clusters)
     with torch.no_grad():
-        fit, shares = log_likelihood(), assignment.mean(1)
         each = (fit + shares.log()[:, None]).logsumexp(-1) if soft else (assignment * fit).sum(-1)
         objective, best = (each.sum(-1) - penalty()).max(0)
-        # Restarts tie with their labels permuted, so number the clusters by size, then by first annotator.
-        labels = assignment[best].argmax(-1).tolist()
-        order = torch.tensor(sorted(range(clusters), key=lambda c: (-labels.count(c), labels.index(c))))
+        order = by_size(history[-1, best], clusters)
         head.own.copy_(within_ball(free[best, order], bound))
         head.shares.copy_(shares[best, order])
-    renumbered = order.argsort()[torch.stack(history)[:, best]]
-    return Clustering(head, assignment[best][:, order], float(objective), renumbered)
+    return Clustering(head, assignment[best][:, order], float(objective), order.argsort()[history[:, best]])
+
+
+def alternate(
+    fit: Tensor, m_step: Callable[[Tensor], Tensor], labels: Tensor, rounds: int, soft: bool = False
+) -> tuple[Tensor, Tensor]:
+    """EM, until the assignment settles. No cluster is left empty.
+
+    `fit` [starts, annotators, clusters] is how well each first cluster explains each annotator, who has
+    `labels` [annotators]. `m_step` refits the clusters to an assignment of that shape, and returns their new
+    fit. Returns the last assignment, and each E step's clusters [steps, starts, annotators].
+    """
+    assignment, history = torch.full_like(fit, 1 / fit.shape[-1]), []
+    for _ in trange(rounds, desc="Clustering", delay=1, leave=False, disable=None):
+        proposed = soft_assignment(fit, assignment.mean(1)) if soft else hard_assignment(fit)
+        misfit = -fit.amax(-1) / labels.clamp(min=1)
+        previous, assignment = assignment, torch.stack(list(map(fill_empty_clusters, proposed, misfit)))
+        history.append(assignment.argmax(-1))
+        if len(history) > 1 and (assignment - previous).abs().max() < _SETTLED:
+            break
+        fit = m_step(assignment)
+    return assignment, torch.stack(history)
+
+
+def by_size(cluster: Tensor, clusters: int) -> Tensor:
+    """The clusters, largest first and then by first annotator, since EM's own numbers are arbitrary."""
+    chosen = cluster.tolist()
+    return torch.tensor(sorted(range(clusters), key=lambda each: (-chosen.count(each), chosen.index(each))))
 
 
 def _far_apart(points: Tensor, count: int, generator: torch.Generator) -> Tensor:

@@ -1,9 +1,12 @@
 """New annotators on a frozen representation (Alg 5): their heads, and what to ask them."""
 
 import copy
+import math
+from itertools import compress
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.bayesian import BayesianHead
@@ -12,9 +15,12 @@ from hetrlhf.models.bayesian.laplace import MemberLikelihoods
 from hetrlhf.models.bayesian.pairs import Pairs
 from hetrlhf.models.clustering import ClusteredHead
 from hetrlhf.models.head import POPULATION, Head, Representation
-from hetrlhf.models.reward import RewardModel
+from hetrlhf.models.reward import EVERYONE, RewardModel
 
 _UNSEEN_DIRECTIONS = 0.1  # their variance in all, as a share of the members' mean squared weights
+_DISSENT_COMPONENTS = 32
+_DISSENT_ODDS = 10
+_CERTAIN = 1e-10  # a variance that stands for 0 and can be inverted
 _PROBIT_SLOPE = 1.702  # sigmoid(1.702 x) is the normal distribution function to within 0.01
 
 
@@ -23,12 +29,36 @@ def logistic_basis(head: Head, representation: Representation) -> Tensor:
     return head.basis(representation) * (_PROBIT_SLOPE if head.link == "probit" else 1)
 
 
+def open_to_newcomers(model: RewardModel) -> RewardModel:
+    """The same scores from a basis on which a newcomer can differ. A pooled Bayesian head has one column."""
+    head = model.head
+    if model.member_kind != "population" or not isinstance(head, BayesianHead):
+        return model
+    length, overlap, linear, _ = head.features.groups
+    added = length + overlap + min(linear, _DISSENT_COMPONENTS)
+    wider = _copied(head)
+    for name in ("slope_variance", "effects", "text_variance", "means"):
+        setattr(wider, name, pad(getattr(head, name), (0, added)))
+    wider.slopes = torch.cat([head.slopes, torch.eye(head.features.size, added)], 1)
+    certain = _CERTAIN * torch.eye(added)
+    wider.covariances = torch.stack([torch.block_diag(own, certain) for own in head.covariances])
+    opened = RewardModel.pooled(model.backbone, wider, list(model.annotators))
+    opened.mean_basis = pad(model.mean_basis, (0, added))  # the features are centred
+    return opened
+
+
 def belief(model: RewardModel, member: int = POPULATION) -> tuple[Tensor, Tensor]:
     """A Gaussian over a member's weights, [k] and [k, k]; for POPULATION, over a new annotator's.
 
-    A head without a posterior lends the spread of its members, widened to the directions that they miss.
+    A head without a posterior lends the spread of its members, widened to the directions that they miss. A
+    pooled run has seen no spread: there it is over the weights of someone who differs as much as anyone may.
     """
     head, weights = model.head, model.head.weights().detach()
+    if _began_pooled(model) and member in (POPULATION, 0):
+        common, identity = weights[POPULATION], torch.eye(weights.shape[1])
+        if isinstance(head, BayesianHead):
+            return common, identity
+        return common, common.outer(common) + common.square().mean().clamp(min=1e-6) * identity
     if isinstance(head, BayesianHead):
         return weights[member], head.covariances[member]
     shares, members = model.member_weights(), weights[:POPULATION]
@@ -39,28 +69,59 @@ def belief(model: RewardModel, member: int = POPULATION) -> tuple[Tensor, Tensor
 
 @torch.no_grad()
 def with_newcomers(model: RewardModel, representation: Representation, feedback: Feedback) -> RewardModel:
-    """A model that also knows `feedback.annotators`. It shares the backbone, and `model` is not changed."""
-    names, pairs = feedback.annotators, Pairs.of(feedback)
-    basis = logistic_basis(model.head, representation)
+    """A model that also knows `feedback.annotators`. It shares the backbone, and `model` is not changed.
+
+    A newcomer to a pooled run shares its one member, unless their labels show that they differ.
+    """
+    names, pairs, opened = feedback.annotators, Pairs.of(feedback), open_to_newcomers(model)
+    basis = logistic_basis(opened.head, representation)
     clusters = model.clusters
     if clusters:
         nearest = _likeliest_clusters(model, clusters, basis, pairs, len(names))
         clusters = clusters | dict(zip(names, nearest, strict=True))
     if model.member_kind == "cluster":
         assert clusters
-        adapted = RewardModel(model.backbone, model.head, "cluster", model.members, clusters, clusters)
-    else:
-        head = _appended(model.head, *MemberLikelihoods(basis, pairs, len(names)).posterior(*belief(model)))
-        annotators = model.annotators | {name: at for at, name in enumerate(names, len(model.members))}
-        adapted = RewardModel(model.backbone, head, "annotator", model.members + names, annotators, clusters)
-    adapted.mean_basis, adapted.curvature = model.mean_basis, model.curvature
-    if model.member_kind == "annotator":
-        adapted.summarise_added(representation, feedback)
+        return _summarised_as(model, RewardModel.clustered(model.backbone, model.head, clusters))
+    likelihoods, prior = MemberLikelihoods(basis, pairs, len(names)), belief(opened)
+    weights, covariances = likelihoods.posterior(*prior)
+    own = torch.ones(len(names), dtype=torch.bool)
+    if _began_pooled(model):
+        own = likelihoods.log_bayes_factor(*prior, weights, covariances) > math.log(_DISSENT_ODDS)
+    added = list(compress(names, own))
+    annotators = (
+        model.annotators
+        | dict.fromkeys(names, 0)
+        | {name: at for at, name in enumerate(added, len(model.members))}
+    )
+    if not added:
+        same = RewardModel(model.backbone, model.head, model.member_kind, model.members, annotators)
+        return _summarised_as(model, same)
+    head = _appended(opened.head, weights[own], covariances[own])
+    adapted = RewardModel(model.backbone, head, "annotator", model.members + added, annotators, clusters)
+    _summarised_as(opened, adapted).summarise_added(representation, feedback)
     return adapted
 
 
+def _began_pooled(model: RewardModel) -> bool:
+    return model.member_kind == "population" or (
+        model.members[0] == EVERYONE and EVERYONE not in model.annotators
+    )
+
+
+def _summarised_as(original: RewardModel, model: RewardModel) -> RewardModel:
+    model.mean_basis, model.curvature = original.mean_basis, original.curvature
+    return model
+
+
+def _copied(head: BayesianHead) -> BayesianHead:
+    """A head that shares every tensor until one is replaced."""
+    copied = copy.copy(head)
+    copied._buffers = dict(head._buffers)
+    return copied
+
+
 def _likeliest_clusters(
-    model: RewardModel, clusters: dict[str, int], basis: Tensor, pairs: Pairs, count: int
+    model: RewardModel, clusters: dict[str, int], basis: Tensor, pairs: Pairs, newcomers: int
 ) -> list[int]:
     """One E step, with each cluster's head the mean of its annotators' heads."""
     cluster = torch.tensor(list(clusters.values()))
@@ -68,14 +129,13 @@ def _likeliest_clusters(
     sizes = cluster.bincount()
     centres = weights.new_zeros(len(sizes), weights.shape[1]).index_add_(0, cluster, weights)
     centres /= sizes.clamp(min=1)[:, None]
-    return (log_likelihoods(basis, pairs, centres, count) + sizes.log()).argmax(1).tolist()
+    return (log_likelihoods(basis, pairs, centres, newcomers) + sizes.log()).argmax(1).tolist()
 
 
 def _appended(head: Head, weights: Tensor, covariances: Tensor) -> Head:
     """The head with more members; the population stays as it was."""
     if isinstance(head, BayesianHead):
-        extended = copy.copy(head)
-        extended._buffers = dict(head._buffers)
+        extended = _copied(head)
         extended.means = torch.cat([head.means[:POPULATION], weights, head.means[POPULATION:]])
         extended.covariances = torch.cat(
             [head.covariances[:POPULATION], covariances, head.covariances[POPULATION:]]

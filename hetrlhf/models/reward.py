@@ -1,7 +1,7 @@
 """A trained reward model: a backbone, a head, and who the head's members are."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from hetrlhf.models.head import POPULATION, Head, Representation
 from hetrlhf.models.members import find_member
 
 MemberKind = Literal["population", "annotator", "cluster", "axis"]
+EVERYONE = "everyone"
 
 
 class RewardModel(nn.Module):
@@ -51,6 +52,25 @@ class RewardModel(nn.Module):
         self.annotators, self.clusters = annotators, clusters
         self.register_buffer("mean_basis", torch.zeros(head.weights().shape[1]))
 
+    @classmethod
+    def pooled(cls, backbone: Backbone, head: Head, annotators: list[str]) -> Self:
+        """One member, who scores for every annotator."""
+        return cls(backbone, head, "population", [EVERYONE], dict.fromkeys(annotators, 0))
+
+    @classmethod
+    def personal(
+        cls, backbone: Backbone, head: Head, annotators: list[str], clusters: dict[str, int] | None = None
+    ) -> Self:
+        """A member for each annotator."""
+        places = {name: at for at, name in enumerate(annotators)}
+        return cls(backbone, head, "annotator", annotators, places, clusters)
+
+    @classmethod
+    def clustered(cls, backbone: Backbone, head: Head, clusters: dict[str, int]) -> Self:
+        """A member for each of the head's clusters; `clusters` gives each annotator's."""
+        members = [str(cluster) for cluster in range(len(head.weights()) - 1)]
+        return cls(backbone, head, "cluster", members, clusters, clusters)
+
     def member_lookup(self, feedback: Feedback) -> Tensor:
         """The member for each of `feedback.annotators`, then for ANONYMOUS: [annotators + 1].
 
@@ -69,10 +89,11 @@ class RewardModel(nn.Module):
         return find_member(name, self.members, self.annotators)
 
     def member_weights(self) -> Tensor:
-        """Each member's share of an aggregate: a cluster's share of annotators, else equal. [members]."""
+        """Each member's share of an aggregate: its share of the annotators; equal for axes. [members]."""
         counts = torch.ones(len(self.members))
-        if self.member_kind == "cluster":
-            counts = torch.tensor(list(self.annotators.values())).bincount(minlength=len(self.members))
+        if self.member_kind in ("annotator", "cluster"):
+            served = torch.tensor(list(self.annotators.values()), dtype=torch.long)
+            counts = served.bincount(minlength=len(self.members)).clamp(min=1)
         return counts / counts.sum()
 
     def anchors(self) -> Tensor:

@@ -21,12 +21,10 @@ from hetrlhf.models.head import POPULATION, Representation
 if TYPE_CHECKING:
     from hetrlhf.models.reward import RewardModel
 
-_CHUNK_FLOATS = 2**18
 
-
-def by_chunks(function: Callable[[Tensor], Tensor], rows: Tensor, floats_a_row: int) -> Tensor:
-    """`function(rows)` in bounded memory, since items x members can be billions."""
-    return torch.cat([function(chunk) for chunk in rows.split(max(_CHUNK_FLOATS // floats_a_row, 1))])
+def by_chunks(function: Callable[[Tensor], Tensor], rows: Tensor, floats_a_row: int, floats: int) -> Tensor:
+    """`function(rows)` on about `floats` at a time, since items x members can be billions."""
+    return torch.cat([function(chunk) for chunk in rows.split(max(floats // floats_a_row, 1))])
 
 
 @torch.no_grad()

@@ -128,8 +128,33 @@ def test_data_that_cannot_tell_gets_a_verdict_that_says_so(rows, finding, tiny_m
     assert (results["finding"], results["heterogeneous"], results["clusters"]) == (finding, False, 1)
     assert "Cannot tell" in (tmp_path / "out" / "report.html").read_text()
     assert np.isfinite([row["probability"] for row in hetrlhf.score(tmp_path / "out" / "best", rows)]).all()
-    with pytest.raises(InputError, match="scores everyone alike"):
-        hetrlhf.adapt(tmp_path / "out" / "best", NEW)
+    assert NEW[0]["annotator"] in hetrlhf.adapt(tmp_path / "out" / "best", NEW).annotators
+
+
+@pytest.mark.parametrize("estimator", ["bayesian", "plain"])
+def test_a_newcomer_to_a_pooled_run_gets_a_head_only_by_differing(estimator, tiny_model, tmp_path):
+    people = simulate(Simulation(annotators=24, labels=60, clusters=2, noise=0.2))
+    camps = [[row for row in people.rows if int(row["annotator"][-3:]) % 2 == camp] for camp in (0, 1)]
+    known, agreeing, dissenting = camps[0][:480], camps[0][480:], camps[1][:120]
+    data = tiny.write_rows(tmp_path / "known.jsonl", [row | {"split": "train"} for row in known])
+    settings = {"model__backbone__frozen": 1, "model__estimator": estimator}
+    pooled = tiny.fit("pooled", tiny_model("bert"), data, tmp_path / "run", **settings).model
+    assert len(hetrlhf.ask(tmp_path / "run", agreeing, "new", 5)) == 5
+
+    hetrlhf.adapt(tmp_path / "run", agreeing + dissenting[::2] + dissenting[1::4], tmp_path / "adapted")
+    adapted = hetrlhf.load(tmp_path / "adapted")
+    assert adapted.members == ["everyone", "simulated-001", "simulated-003"]
+    assert adapted.member_weights().tolist() == pytest.approx([12 / 14, 1 / 14, 1 / 14])
+    others = [*known[::50], known[0] | {"annotator": "a stranger"}]
+    for old, new in zip(hetrlhf.score(pooled, others), hetrlhf.score(adapted, others), strict=True):
+        assert new == pytest.approx(old, abs=1e-4)
+    alike = [model.score("p", ["a", "b"], "simulated-016") for model in (pooled, adapted)]
+    torch.testing.assert_close(*alike, atol=1e-4, rtol=0)
+    before, after = (hetrlhf.evaluate(each, dissenting[3::4])["log_loss"] for each in (pooled, adapted))
+    assert after < before - 0.3
+    assert np.isfinite(hetrlhf.score(adapted, others, alpha=-1, interval=0.9)[0]["chosen_interval"]).all()
+    later = hetrlhf.adapt(adapted, [row | {"annotator": "later"} for row in agreeing[:60]])
+    assert (later.annotators["later"], later.members) == (0, adapted.members)
 
 
 @pytest.mark.parametrize(

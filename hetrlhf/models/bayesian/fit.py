@@ -129,8 +129,9 @@ class Training:
         members = members - centres[:, None]
         mean = torch.einsum("dpc,dmc->pm", probed, members) / len(draws)
 
-        left, values, _ = torch.linalg.svd(mean * shares.sqrt(), full_matrices=False)
-        values = values.square()
+        # Through the probe's Gram matrix: an SVD of a row for each of 50,000 members takes ten seconds.
+        weighted = (mean * shares.sqrt()).double()
+        values, left = (part.flip(-1).float() for part in torch.linalg.eigh(weighted @ weighted.T))
         population = (probed @ centres[..., None])[..., 0]
         total = values.sum() + population.mean(0).square().sum()
         kept = min(most, len(shares) - 1, max(1, int((values > _SMALLEST_DIRECTION * total).sum())))
@@ -139,7 +140,7 @@ class Training:
         deviations = mean.T @ left
         mixes = members.mT @ (deviations * shares[:, None] / values)
         sampled = members @ (probed.mT @ left)  # [draws, members, r]
-        spread = torch.einsum("dmr,m,dms->rs", sampled, shares, sampled) / len(draws)
+        spread = ((sampled.mT * shares) @ sampled).mean(0)
         # What these directions miss acts as noise on every label, so it flattens the rewards. Their
         # differences are then the log odds of a member whose weights are known.
         everything = ((probed.mT @ probed) * ((members.mT * shares) @ members)).sum() / len(draws)

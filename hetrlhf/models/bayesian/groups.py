@@ -6,16 +6,16 @@ import torch
 from scipy.cluster.vq import kmeans
 from torch import Tensor
 
-from hetrlhf.functional.assignment import fill_empty_clusters, hard_assignment
 from hetrlhf.functional.likelihoods import comparison_loss
 from hetrlhf.models.bayesian.head import BayesianHead
 from hetrlhf.models.bayesian.laplace import MemberLikelihoods
 from hetrlhf.models.bayesian.pairs import Pairs
-from hetrlhf.models.clustering import ClusteredHead
+from hetrlhf.models.clustering import ClusteredHead, alternate, by_size
 from hetrlhf.models.head import POPULATION
 
 _RESTARTS = 16
 _ROUNDS = 4
+_SEEDING_POINTS = 4096
 
 
 def fit_groups(source: BayesianHead, basis: Tensor, pairs: Pairs, count: int) -> tuple[ClusteredHead, Tensor]:
@@ -28,21 +28,20 @@ def fit_groups(source: BayesianHead, basis: Tensor, pairs: Pairs, count: int) ->
     pairs = pairs[pairs.member < len(source.means) - 1]
     active, member = pairs.member.unique(return_inverse=True)
     pairs, points = replace(pairs, member=member), source.means[active]
-    seeds = torch.from_numpy(kmeans(points.numpy(), count, _RESTARTS, seed=0)[0])
+    spread = points[:: len(points) // _SEEDING_POINTS + 1]
+    seeds = torch.from_numpy(kmeans(spread.numpy(), count, _RESTARTS, seed=0)[0])
     centres = source.means[POPULATION].repeat(count, 1)
     centres[: len(seeds)] = seeds
-    fit, cluster = -torch.cdist(points, centres), None
-    for _ in range(_ROUNDS):
-        previous, cluster = cluster, fill_empty_clusters(hard_assignment(fit), -fit.amax(1)).argmax(1)
-        if previous is not None and torch.equal(previous, cluster):
-            break
-        likelihoods = MemberLikelihoods(basis, replace(pairs, member=cluster[member]), count)
-        centres, _ = likelihoods.posterior(source.means[POPULATION], source.covariances[POPULATION], centres)
-        shares = cluster.bincount(minlength=count) / len(active)
-        fit = log_likelihoods(basis, pairs, centres, len(active)) + shares.log()
 
-    assert cluster is not None
-    order = shares.argsort(descending=True, stable=True)
+    def m_step(assignment: Tensor) -> Tensor:
+        likelihoods = MemberLikelihoods(basis, replace(pairs, member=assignment[0].argmax(1)[member]), count)
+        prior = source.means[POPULATION], source.covariances[POPULATION]
+        centres.copy_(likelihoods.posterior(*prior, centres)[0])
+        return log_likelihoods(basis, pairs, centres, len(active))[None] + assignment.mean(1).log()
+
+    assignment, history = alternate(-torch.cdist(points, centres)[None], m_step, member.bincount(), _ROUNDS)
+    cluster, shares = history[-1, 0], assignment[0].mean(0)
+    order = by_size(cluster, count)
     head = ClusteredHead(source, count)
     head.own, head.shares = centres[order], shares[order]
     clusters = torch.full((len(source.means) - 1,), POPULATION)

@@ -46,12 +46,12 @@ class MemberLikelihoods:
     ) -> tuple[Tensor, Tensor]:
         """Laplace's approximation under a Gaussian prior: its mode [members, k] and [members, k, k].
 
-        The prior, `mean` [..., k] and `covariance` [..., k, k], is common or each member's own.
+        The prior, `mean` [k] and `covariance` [k, k], is common to all.
         """
         precision = torch.linalg.inv(covariance)
 
         def prior_slope(weights: Tensor) -> Tensor:
-            return ((weights - mean)[:, None] @ precision)[:, 0]
+            return (weights - mean) @ precision
 
         def objective(weights: Tensor) -> Tensor:
             return self.loss(weights) + (prior_slope(weights) * (weights - mean)).sum(-1) / 2
@@ -72,6 +72,13 @@ class MemberLikelihoods:
             weights = weights - step
         covariances = torch.linalg.inv(hessian + precision)
         return weights, (covariances + covariances.mT) / 2
+
+    def log_bayes_factor(self, mean: Tensor, covariance: Tensor, modes: Tensor, spreads: Tensor) -> Tensor:
+        """For weights drawn from a prior, against weights fixed at its mean, given `posterior`: [members]."""
+        moved = modes - mean
+        surprise = (torch.linalg.solve(covariance, moved.T).T * moved).sum(-1)
+        gain = self.loss(mean.expand_as(modes)) - self.loss(modes)
+        return gain - (surprise + covariance.logdet() - spreads.logdet()) / 2
 
     def _margins(self, weights: Tensor) -> Tensor:
         return (self.differences @ weights[self.owner, :, None])[..., 0]
