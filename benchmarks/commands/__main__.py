@@ -29,12 +29,11 @@ _MODELS = (
 )
 # What each side would import during its call. Any other command imports `_MODELS` and our run folder.
 _LIBRARIES = {
-    "fit": ("hetrlhf.api.fit",),
-    "share_of_peak": ("hetrlhf.api.fit",),
+    **dict.fromkeys(("fit", "share_of_peak", "experiment"), ("hetrlhf.api.fit", *_MODELS)),
     "pool": ("hetrlhf.convex.vcg", "pyarrow.json", "pyarrow.compute"),
-    "compare": ("hetrlhf.runs.folder", "hetrlhf.analysis.report", "hetrlhf.modules", *_MODELS),
-    "transformers_scores": _MODELS,
-    "transformers_training": _MODELS,
+    "evaluate": ("hetrlhf.runs.folder", "hetrlhf.metrics.measure", *_MODELS),
+    "compare": ("hetrlhf.runs.folder", "hetrlhf.analysis.report", "hetrlhf.modules.screening", *_MODELS),
+    **{f"transformers_{task}": _MODELS for task in ("scores", "training", "samples", "copy")},
     "embeddings": _MODELS,
     "regressions": ("sklearn.linear_model", "pandas", *_MODELS),
     "pandas_pool": ("pandas", "pyarrow.json"),

@@ -136,6 +136,17 @@ class Inputs:
         model.summarise(features, feedback)
         save(model, path)
 
+    @kept()
+    def pooled_run(self, path: Path, backbone: str) -> None:
+        """With a random linear head, which can be exported."""
+        from hetrlhf.models.backbone import Backbone, BackboneConfig
+        from hetrlhf.models.linear_head import LinearHead
+        from hetrlhf.models.reward import RewardModel
+        from hetrlhf.runs.folder import save
+
+        encoder = Backbone(BackboneConfig(self.backbone(backbone)))
+        save(RewardModel.pooled(encoder, LinearHead(encoder.width, 1), []), path)
+
 
 @cache
 def _tokenizer() -> Any:

@@ -57,9 +57,12 @@ def score(
 
 def fit(backbone: str, shape: str, inputs: Inputs, rows: int, *, config: str = "pooled") -> Sides:
     data, name = _table(inputs, shape, rows, 20), inputs.backbone(backbone)
-    ours = ["fit", f"--config=conf/reward/{config}.yaml", f"--data.path={data}", f"--run_dir={OUT}"]
-    ours += [f"--model.backbone.name={name}", "--data.validation_share=0"]
-    return Sides(ours, ["transformers_training", name, data])
+    return Sides(_fit(f"reward/{config}", name, data), ["transformers_training", name, data])
+
+
+def _fit(config: str, backbone: str, data: str) -> list[str]:
+    options = [f"--model.backbone.name={backbone}", f"--data.path={data}", "--data.validation_share=0"]
+    return ["fit", f"--config=conf/{config}.yaml", *options, f"--run_dir={OUT}"]
 
 
 def compare(backbone: str, shape: str, inputs: Inputs, rows: int, *, labels: int = 40) -> Sides:
@@ -78,6 +81,34 @@ def ask(inputs: Inputs, rows: int) -> Sides:
     data = _table(inputs, "usual", rows, 20)
     ours = ["ask", inputs.run("tiny-llama", 20), data, "--annotator", "new", "--out", OUT]
     return Sides(ours, ["embeddings", inputs.backbone("tiny-llama"), data])
+
+
+def fit_policy(config: str, inputs: Inputs, rows: int) -> Sides:
+    """benchmarks/policy_speed.py times these against TRL; here it is their growth."""
+    options = []
+    if config == "ppo":
+        options = [f"--model.reward.run={inputs.run('tiny-llama', 20)}", "--model.reward.alpha=-2"]
+    data = _table(inputs, "usual", rows, 20)
+    return Sides([*_fit(f"policy/{config}", inputs.backbone("tiny-llama"), data), *options])
+
+
+def generate(inputs: Inputs, rows: int) -> Sides:
+    data, name = _table(inputs, "usual", rows, 20), inputs.backbone("tiny-llama")
+    ours = ["generate", name, data, "--max_new_tokens=16", "--precision=fp32", "--out", OUT]
+    return Sides(ours, ["transformers_samples", name, data, 16])
+
+
+def export(inputs: Inputs, _rows: int) -> Sides:
+    ours = ["export", inputs.pooled_run("pythia"), "--out", OUT]
+    return Sides(ours, ["transformers_copy", inputs.backbone("pythia"), OUT])
+
+
+def experiment(inputs: Inputs, rows: int) -> Sides:
+    """Six fits and the figure. Its baseline is six times a `fit` command."""
+    changes = {"data": _table(inputs, "usual", rows, 5), "seeds": [0], "split": "validation"}
+    changes["backbones.pythia-70m.name"] = inputs.backbone("tiny-llama")
+    options = [f"--set={name}={value}" for name, value in changes.items()]
+    return Sides(["experiment", "conf/paper/experiment1_small.yaml", *options, "--out", OUT])
 
 
 def pool(inputs: Inputs, rows: int) -> Sides:
@@ -112,6 +143,13 @@ JOBS = {
     "size-compare": Job(partial(compare, "tiny-llama", "usual"), _BOTH),
     "size-adapt": Job(adapt, _BOTH),
     "size-ask": Job(ask, _BOTH),
+    "size-generate": Job(generate, (100, 1000)),
+    "size-export": Job(export, (1,)),
+    "size-experiment": Job(experiment, (100, 1000)),
+    **{
+        f"size-{config}": Job(partial(fit_policy, config), (100, 1000))
+        for config in ("sft", "dpo", "cluster_dpo", "pop_dpo", "ppo")
+    },
     "size-pool": Job(pool, (400_000, 4_000_000)),
     "size-read": Job(read, (9_000, 180_000)),
     # Each shape, on a model large enough for its passes to be the cost.

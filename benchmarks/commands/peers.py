@@ -46,6 +46,27 @@ def transformers_training(backbone: str, data: str) -> None:
         optimizer.zero_grad()
 
 
+def transformers_samples(backbone: str, data: str, new_tokens: int) -> None:
+    """`generate` from the whole softmax, 32 rows at a time."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(backbone, padding_side="left")
+    model = transformers.AutoModelForCausalLM.from_pretrained(backbone)
+    prompts = sorted((row["prompt"] for row in _rows(data)), key=len)
+    for start in range(0, len(prompts), 32):
+        batch = tokenizer(prompts[start : start + 32], padding=True, return_tensors="pt")
+        sampled = model.generate(**batch, do_sample=True, top_k=0, max_new_tokens=new_tokens)
+        tokenizer.batch_decode(sampled[:, batch.input_ids.shape[1] :])
+
+
+def transformers_copy(backbone: str, out: str) -> None:
+    """Load a classifier and save it."""
+    import torch
+
+    for part in _classifier(backbone, torch.float32):
+        part.save_pretrained(out)
+
+
 def embeddings(backbone: str, data: str, with_prompt: bool = True) -> Any:
     """Mean states of each distinct text, once; returns each row's chosen less rejected."""
     import torch
