@@ -85,7 +85,7 @@ class Goal:
             with torch.inference_mode(False), torch.enable_grad():
                 basis, heads = basis.clone(), heads.clone().requires_grad_()
                 (directions,) = torch.autograd.grad(self.rule(basis @ heads.T, self.shares).mean(), heads)
-                heads = torch.stack([_worst_head(*pair) for pair in zip(self._sets, directions, strict=True)])
+            heads = torch.stack([_worst_head(*pair) for pair in zip(self._sets, directions, strict=True)])
         return self.rule(basis @ heads.T, self.shares)
 
     def of_candidates(self, basis: Tensor) -> Tensor:
@@ -103,9 +103,11 @@ class Goal:
 
 
 def _worst_head(heads: Ellipsoid, direction: Tensor) -> Tensor:
-    """The head in the set that is lowest along `direction` [k]: the gradient of that lowest value."""
-    if not direction.any():
-        return heads.centre.float()
-    direction = (direction / direction.abs().max()).requires_grad_()
-    (gradient,) = torch.autograd.grad(heads.lowest(direction), direction)
-    return gradient
+    """theta - rho S^-1 v / |v|, the head in the set that is lowest along v = `direction` [k]."""
+    direction = direction.double()
+    along = heads.axes @ direction
+    solved = (along / (heads.curvature + heads.ridge)) @ heads.axes
+    if heads.ridge:
+        solved += (direction - along @ heads.axes) / heads.ridge
+    norm = (solved @ direction).sqrt()
+    return (heads.centre - heads.radius * solved / norm if norm > 0 else heads.centre).float()
