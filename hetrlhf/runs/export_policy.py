@@ -74,5 +74,5 @@ def _make_ready_to_sample(policy: Policy) -> None:
 
 
 def _write_card(policy: Policy, member: int, folder: Path, adapter: bool) -> None:
-    about = {"member": policy.members[member], "temperature": policy.temperature, "adapter": adapter}
+    about = {"member": policy.members[member], "temperature": float(policy.temperature), "adapter": adapter}
     write_card(folder, "policy.md.jinja", policy.text, base_model=policy.config.name, **about)
