@@ -16,6 +16,7 @@ import yaml
 
 from hetrlhf.api.arguments import fit_arguments, flattened, shipped_config
 from hetrlhf.api.experiment_plan import Plan, Stage, Start
+from hetrlhf.api.run_directory import LAST_CHECKPOINT, MACHINE_SETTINGS, METRICS
 from hetrlhf.errors import InputError
 from hetrlhf.files import require_unused, write_json
 
@@ -26,7 +27,7 @@ BACKBONE = "model.backbone.name"
 # These say where a run trains and not what it learns, so a finished run stands when they change.
 _ABOUT_THE_MACHINE = re.compile(
     r"trainer\.(accelerator|devices|num_nodes|strategy|enable_\w+|log\w*)\b"
-    r"|model\.backbone\.(cache_gb|pass_tokens|held_tokens)"
+    rf"|model\.backbone\.({'|'.join(MACHINE_SETTINGS)})|checkpoint_minutes"
 )
 
 
@@ -39,10 +40,10 @@ class Fit:
     @property
     def finished(self) -> bool:
         """`fit` writes the metrics last."""
-        return (self.folder / "metrics.json").is_file()
+        return (self.folder / METRICS).is_file()
 
     def metrics(self) -> dict[str, Any]:
-        return read_json(self.folder / "metrics.json")
+        return read_json(self.folder / METRICS)
 
     def arguments(self) -> list[str]:
         return [*fit_arguments(self.configs, self.settings | {"run_dir": self.folder}), "--resume"]
@@ -92,7 +93,7 @@ class Runs:
             write_json(self.out / _LEDGER, ledger)
             self._train_one(fit)
             # Nothing resumes a finished run, and an 8B model's optimiser state is tens of gigabytes.
-            shutil.rmtree(fit.folder / "checkpoints", ignore_errors=True)
+            shutil.rmtree(fit.folder / LAST_CHECKPOINT.parent, ignore_errors=True)
 
     def _train_one(self, fit: Fit) -> None:
         if self.plan.in_process:
