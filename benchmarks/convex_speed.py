@@ -1,16 +1,11 @@
-"""Closed-form costs and the pessimistic policy against cvxpy, and `hetrlhf pool` against table size.
+"""Closed-form costs and the pessimistic policy against cvxpy.
 
-python benchmarks/convex_speed.py {costs,policy,pool}
+python benchmarks/convex_speed.py {costs,policy}
 """
 
 import argparse
-import resource
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import cvxpy
@@ -19,7 +14,6 @@ import torch
 
 from hetrlhf.convex import Ellipsoid, fit_ellipsoid, pessimistic_policy, solve_mechanism, vcg_costs
 from hetrlhf.convex.solver import SolverError, solve
-from hetrlhf.files import write_json_lines
 
 
 def timed(function: Callable[..., Any], *arguments: Any, repeats: int = 1) -> tuple[float, Any]:
@@ -80,31 +74,8 @@ def policy() -> None:
             print(f"cvxpy: {error}")
 
 
-def pool() -> None:
-    generator = np.random.default_rng(0)
-    for prompts in (1, 2_500, 5_000, 10_000):
-        rows = (
-            {"prompt": f"Question {p}", "response": f"Answer {k}", "annotator": f"a{a}", "probability": value}
-            for p in range(prompts)
-            for a, opinion in enumerate(generator.dirichlet(np.ones(4), 100).tolist())
-            for k, value in enumerate(opinion)
-        )
-        with tempfile.TemporaryDirectory() as folder:
-            write_json_lines(f"{folder}/in.jsonl", rows)
-            command = [
-                Path(sys.executable).with_name("hetrlhf"),
-                "pool",
-                f"{folder}/in.jsonl",
-                "--alpha",
-                "-1",
-            ]
-            seconds, _ = timed(subprocess.check_output, [*command, "--out", f"{folder}/out.jsonl"])
-        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
-        print(f"{400 * prompts:>9,} rows: {seconds:.1f} s, peak {peak:.2f} GB")
-
-
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (costs, policy, pool)}
+    jobs = {job.__name__: job for job in (costs, policy)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     jobs[parser.parse_args().job]()

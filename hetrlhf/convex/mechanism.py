@@ -76,6 +76,8 @@ def alpha_divergence(alpha: float) -> TotalDivergence:
         powers = (opinions[:, backed] ** alpha).sum(0)
         if alpha == 1:
             return (opinions * np.log(opinions + (opinions == 0))).sum() - powers @ cvxpy.log(pool[backed])
-        return (len(opinions) - powers @ cvxpy.power(pool[backed], 1 - alpha)) / (alpha * (1 - alpha))
+        # By default cvxpy rounds the exponent to a fraction, which near 0 or 1 is another problem altogether.
+        raised = cvxpy.power(pool[backed], 1 - alpha, approx=False)
+        return (len(opinions) - powers @ raised) / (alpha * (1 - alpha))
 
     return total

@@ -91,6 +91,13 @@ def test_cvxpy_agrees_with_the_closed_form(alpha):
     np.testing.assert_allclose(outcome.costs, vcg_costs(PROFILE, alpha), atol=2e-4)
 
 
+@pytest.mark.parametrize("alpha", [4e-4, 0.9996, 1.0004])
+def test_cvxpy_does_not_round_an_alpha_near_0_or_1(alpha):
+    np.testing.assert_allclose(
+        solve_mechanism(PROFILE, alpha).pooled, pool_opinions(PROFILE, alpha), atol=2e-3
+    )
+
+
 def squared_distance(opinions, pool):
     return cvxpy.sum_squares(opinions - pool[None])
 
