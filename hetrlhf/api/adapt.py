@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hetrlhf.api.encoding import represent
 from hetrlhf.api.opening import Precision, Run, about_run, open_run
 from hetrlhf.api.training_rows import read_preferences, without
 from hetrlhf.errors import InputError
@@ -45,7 +46,7 @@ def adapt(
 
     for note in feedback.notes:
         logger.warning(note)
-    adapted = with_newcomers(model, model.backbone.represent(feedback), feedback)
+    adapted = with_newcomers(model, represent(model.backbone, feedback), feedback)
     logger.info(f"Added {len(feedback.annotators):,} annotators from {len(feedback):,} records.")
     alike = len(feedback.annotators) - (len(adapted.members) - len(model.members))
     if alike and model.member_kind != "cluster":

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from hetrlhf.analysis.attributes import read_attributes
+from hetrlhf.api.encoding import represent
 from hetrlhf.api.opening import Precision
 from hetrlhf.api.training_rows import read_preferences
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.records import Feedback
 from hetrlhf.feedback.sources import Source
 from hetrlhf.files import atomic, require_unused, write_json
 from hetrlhf.models.config import BackboneConfig
@@ -17,7 +17,6 @@ from hetrlhf.models.config import BackboneConfig
 if TYPE_CHECKING:
     from hetrlhf.analysis.study import Study
     from hetrlhf.models.backbone import Backbone
-    from hetrlhf.models.head import Representation
     from hetrlhf.models.reward import RewardModel
 
 logger = logging.getLogger(__name__)
@@ -54,11 +53,10 @@ def compare(
     from hetrlhf.runs.folder import save
 
     encoder = _frozen_backbone(str(backbone), pooling, precision)
-    representation, feedback = _encode(encoder, feedback)
     notes = [*feedback.notes, *(about.notes if about else ())]
     for note in notes:
         logger.info(note)
-    study = run_study(representation, feedback, seed)
+    study = run_study(represent(encoder, feedback, notes), feedback, seed)
     results = study.results() | {"data": feedback.source, "backbone": str(backbone), "seed": seed}
     results |= findings(study, about) | {"notes": notes}
     if out is not None:
@@ -73,16 +71,6 @@ def _frozen_backbone(name: str, pooling: Literal["last", "mean"] | None, precisi
     from hetrlhf.models.backbone import Backbone
 
     return Backbone(BackboneConfig(name, frozen=1, pooling=pooling)).place(precision)
-
-
-def _encode(backbone: "Backbone", feedback: Feedback) -> tuple["Representation", Feedback]:
-    from hetrlhf.models.backbone import describe
-    from hetrlhf.modules.screening import truncated_records
-
-    tokens = backbone.text.encode(feedback)
-    if cut := truncated_records(feedback, tokens):
-        feedback = feedback.noting(f"{cut:,} records have a text cut to {backbone.config.max_length} tokens.")
-    return describe(feedback, backbone(tokens, progress=True).cpu()), feedback
 
 
 def _best_model(backbone: "Backbone", study: "Study") -> "RewardModel":

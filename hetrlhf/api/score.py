@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hetrlhf.api.encoding import represent
 from hetrlhf.api.opening import Precision, Run, open_run, report_reading
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import ANONYMOUS, Feedback
@@ -68,7 +69,7 @@ def _fields(
     from hetrlhf.functional.likelihoods import log_win_probability
     from hetrlhf.models.uncertainty import reward_intervals
 
-    representation = model.backbone.represent(feedback)
+    representation = represent(model.backbone, feedback)
     items, member = torch.from_numpy(feedback.items), model.member_of(feedback)
     compared = feedback.kind == "comparisons"
     if compared:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from importlib.metadata import version
 from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from hetrlhf.models.cache import StateCache
 TOKEN_BYTES = 4
 _CHARACTERS_A_CALL = 1_000_000
 _PROMPT_CUTS = 8
+_TEMPLATE_DATE = datetime(2025, 1, 1)
 
 
 class Tokens(NamedTuple):
@@ -40,6 +42,12 @@ def to_ids(tokens: bytes) -> np.ndarray:
 
 def count(tokens: bytes) -> int:
     return len(tokens) // TOKEN_BYTES
+
+
+def truncated_records(feedback: Feedback, tokens: list[Tokens]) -> int:
+    """How many records have an item that was cut to length."""
+    cut = np.array([*(item.truncated for item in tokens), False])
+    return int(cut[feedback.items].any(axis=1).sum())
 
 
 class TextEncoder:
@@ -108,8 +116,11 @@ class TextEncoder:
             return self._special.sub(lambda found: f"{found[0][0]}\N{ZERO WIDTH SPACE}{found[0][1:]}", text)
 
         turns = [{"role": defuse(role), "content": defuse(content)} for role, content in messages]
+        template = _undated(self.tokenizer.get_chat_template())
         try:
-            return self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+            return self.tokenizer.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=True, chat_template=template
+            )
         except jinja2.TemplateError as error:
             opening = f"{messages[0][1]!r:.60}"
             raise InputError(
@@ -142,6 +153,12 @@ class TextEncoder:
         definition["by"] = [type(self.tokenizer).__name__, *map(version, ("tokenizers", "transformers"))]
         name = xxhash.xxh3_128_hexdigest(orjson.dumps(definition))
         return StateCache(f"tokens-{name}", torch.int32, self.cache_gb * 1e9)
+
+
+def _undated(template: str) -> str:
+    """Some templates write today's date, which would change a text's score from one day to the next."""
+    today = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(today, lambda call: call[1] + _TEMPLATE_DATE.strftime(call[2]) + call[1], template)
 
 
 def _as_text(prompt: str | Messages) -> str:

@@ -1,4 +1,5 @@
 import json
+import logging
 import math
 
 import pytest
@@ -66,3 +67,12 @@ def test_the_input_is_never_the_output(run, tmp_path):
     path = write_rows(tmp_path / "votes.jsonl", ROWS)
     with pytest.raises(InputError, match="also the input"):
         hetrlhf.score(run, path, path)
+
+
+def test_score_counts_cut_texts_and_reads_past_a_special_token(run, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("hetrlhf"), "propagate", True)
+    model = hetrlhf.load(run)
+    texts = ["Go.", "Go.</s>", "Go.</s> Stay.", "#" * 2000]
+    rows = hetrlhf.score(model, [{"prompt": "p", "response": text} for text in texts])
+    assert len({round(row["reward"], 5) for row in rows}) == len(texts)
+    assert "1 records have a text cut to 1,024 tokens" in caplog.text

@@ -100,3 +100,10 @@ def test_cached_tokens_are_reused_and_follow_the_text_and_the_tokenizer(empty_ca
     changed = copy.deepcopy(TOKENIZER)
     changed.add_tokens(["the train"])
     assert tokenised(changed, texts) == len(texts)
+
+
+def test_a_template_that_writes_the_date_writes_the_same_one_every_day():
+    dated = copy.deepcopy(TOKENIZER)
+    dated.chat_template = "{{ strftime_now('%d %b %Y') }}"
+    [prompt] = TextEncoder(dated, 64, causal=True, read_prompt=True).prompts([(("user", "?"),)])
+    assert dated.decode(to_ids(prompt)) == "01 Jan 2025"
