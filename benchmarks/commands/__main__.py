@@ -32,7 +32,7 @@ _LIBRARIES = {
     **dict.fromkeys(("fit", "share_of_peak", "experiment"), ("hetrlhf.api.fit", *_MODELS)),
     "pool": ("hetrlhf.convex.vcg", "pyarrow.json", "pyarrow.compute"),
     "evaluate": ("hetrlhf.runs.folder", "hetrlhf.metrics.measure", *_MODELS),
-    "compare": ("hetrlhf.runs.folder", "hetrlhf.analysis.report", "hetrlhf.modules.screening", *_MODELS),
+    "compare": ("hetrlhf.runs.folder", "hetrlhf.analysis.report", *_MODELS),
     **{f"transformers_{task}": _MODELS for task in ("scores", "training", "samples", "copy")},
     "embeddings": _MODELS,
     "regressions": ("sklearn.linear_model", "pandas", *_MODELS),

@@ -47,12 +47,12 @@ def transformers_training(backbone: str, data: str) -> None:
 
 
 def transformers_samples(backbone: str, data: str, new_tokens: int) -> None:
-    """`generate` from the whole softmax, 32 rows at a time."""
+    """`generate` from the whole softmax, for 32 distinct prompts at a time."""
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(backbone, padding_side="left")
     model = transformers.AutoModelForCausalLM.from_pretrained(backbone)
-    prompts = sorted((row["prompt"] for row in _rows(data)), key=len)
+    prompts = sorted({row["prompt"] for row in _rows(data)}, key=len)
     for start in range(0, len(prompts), 32):
         batch = tokenizer(prompts[start : start + 32], padding=True, return_tensors="pt")
         sampled = model.generate(**batch, do_sample=True, top_k=0, max_new_tokens=new_tokens)
