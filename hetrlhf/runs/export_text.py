@@ -21,7 +21,7 @@ _SET_REPLY_ASIDE = (
 
 def start_ids(text: TextEncoder) -> list[int]:
     """The tokens before a prompt that is not a conversation: BOS, if the tokenizer adds one."""
-    return to_ids(text.prompts([""])[0]).tolist()
+    return to_ids(TextEncoder.prompts(text, [""])[0]).tolist()  # a policy would give an empty prompt one
 
 
 def chat_template(text: TextEncoder, ending: str) -> str:
@@ -46,7 +46,8 @@ def write_card(folder: Path, template: str, text: TextEncoder, **facts: Any) -> 
         keep_trailing_newline=True,
     )
     environment.filters["quoted"] = _quoted
-    card = environment.get_template(template).render(text=text, start=start_ids(text), **facts)
+    facts |= {"start": start_ids(text), "if_empty": to_ids(text.prompts([""])[0]).tolist()}
+    card = environment.get_template(template).render(text=text, **facts)
     (folder / "README.md").write_text(card, encoding="utf-8")
 
 

@@ -20,6 +20,7 @@ TEXTS = [
     ("Plan a trip to Li", "sbon."),  # one token would span the two
     ("Plan </s> a trip.", " Travel alone.</s>"),
     ("Plan a trip.", ""),
+    ("", "Travel alone."),
     (CHAT, " Rent a sports car."),
 ]
 PLAIN = {"model__estimator": "plain", "model__optimizer__learning_rate": 1e-2}
@@ -53,6 +54,13 @@ print(json.dumps(found))
 
 def follow_cards(call, folders):
     return json.loads(subprocess.check_output([sys.executable, "-c", FOLLOW_CARDS, call, *folders]))
+
+
+def without_template_or_bos(folder):
+    """As base models of the Pythia and SmolLM families are."""
+    (folder / "chat_template.jinja").unlink()
+    path = folder / "tokenizer.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"post_processor": None}))
 
 
 @pytest.fixture(scope="module")
@@ -148,7 +156,7 @@ def test_a_fresh_process_that_follows_a_policys_card_gets_our_probabilities_and_
             tmp_path / name, architecture, language_head=True, tie_word_embeddings=name != "bf16"
         )
         if name == "bf16":
-            (start / "chat_template.jinja").unlink()
+            without_template_or_bos(start)
         transformers.GenerationConfig(repetition_penalty=5.0).save_pretrained(start)
         run = fit(
             config, start, votes, start / "run", model__optimizer__learning_rate=3e-3, **settings
