@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from hetrlhf.api.encoding import represent
 from hetrlhf.api.opening import Precision, Run, about_run, open_run, report_reading
 from hetrlhf.api.sampling_options import PolicyRun, check_sampling, open_policy
 from hetrlhf.errors import InputError
@@ -77,7 +78,7 @@ def _of_reward(
 
     unseen = report_reading(model, feedback)
     metric = metric_for(feedback)
-    measure(metric, model.head, model.backbone.represent(feedback), feedback, model.member_lookup(feedback))
+    measure(metric, model.head, represent(model.backbone, feedback), feedback, model.member_lookup(feedback))
     return {"split": split, "unseen_annotator_rows": unseen} | metric.compute()
 
 

@@ -1,11 +1,11 @@
 """Who gains and who loses when a policy replaces its reference."""
 
 from collections import Counter, defaultdict
-from statistics import NormalDist
 from typing import Any
 
 import numpy as np
 import torch
+from scipy.special import stdtrit
 from torch import Tensor
 
 from hetrlhf.api.sampling_options import chunks
@@ -16,7 +16,6 @@ from hetrlhf.models.policy.outcomes import log_ratios, sample_figures
 from hetrlhf.models.policy.sampling import Samples, sample
 from hetrlhf.models.reward import RewardModel
 
-_QUANTILE = NormalDist().inv_cdf(0.975)
 _MOST_CELLS = 2**22  # of samples x members, at a time
 
 
@@ -102,8 +101,12 @@ def _outcomes(reward: RewardModel, basis: Tensor, reference: Tensor) -> Tensor:
 def _member_figures(means: list[float], prompts: int) -> dict[str, Any]:
     new, old, square, win_rate = means
     gain = new - old
-    reach = _QUANTILE * (max(square - gain**2, 0) / (prompts - 1)) ** 0.5 if prompts > 1 else None
-    interval = None if reach is None else [gain - reach, gain + reach]
+    reach = (
+        stdtrit(prompts - 1, 0.975) * (max(square - gain**2, 0) / (prompts - 1)) ** 0.5
+        if prompts > 1
+        else None
+    )
+    interval = None if reach is None else [gain - float(reach), gain + float(reach)]
     return {
         "reward": new,
         "reference_reward": old,

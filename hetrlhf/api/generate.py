@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hetrlhf.api.audience import ALL_MEMBERS, audience_of
 from hetrlhf.api.opening import Precision, Run, about_run, open_run
 from hetrlhf.api.sampling_options import PolicyRun, check_sampling, chunks, open_policy
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.read import read_feedback
-from hetrlhf.feedback.records import Feedback, Prompt, group_indices
+from hetrlhf.feedback.records import ANONYMOUS, Feedback, as_written, group_indices
 from hetrlhf.feedback.sources import Source
 from hetrlhf.files import require_output_file, write_json_lines
-from hetrlhf.models.members import find_member
 from hetrlhf.runs.manifest import is_run
 
 if TYPE_CHECKING:
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 DEFAULT_BEST_OF = 16
-_UNSERVED = -1
 
 
 def generate(
@@ -56,43 +55,18 @@ def generate(
     best_of = best_of or (1 if reward is None else DEFAULT_BEST_OF)
     check_sampling(best_of, max_new_tokens, temperature, seed)
     feedback = read_feedback(data, columns, responses_only=True)
-    about: dict[str, Any] = (
-        about_run(run, "policy")
-        if not isinstance(run, str | Path) or is_run(run)
-        else {"members": ["everyone"]}
-    )
+    trained = about_run(run, "policy") if not isinstance(run, str | Path) or is_run(run) else None
     judged = None if reward is None else about_run(reward)
-    personal = [
-        len(about["members"]) > 1,
-        judged is not None and alpha is None and len(judged["members"]) > 1,
-    ]
-    by_row = any(personal) and annotator is None and member is None
-    rows = _rows_to_answer(feedback, by_row)
-    served = _members_of(
-        rows, about, annotator, member, about["members"] != ["everyone"] and (personal[0] or not judged)
-    )
-    if personal[0] and (unserved := served == _UNSERVED).any():
-        if not feedback.annotators:
-            find_member(None, about["members"], {})
-        logger.warning(
-            f"{unserved.sum():,} rows have no annotator seen in training; they get the largest cluster."
-        )
-        served[unserved] = np.bincount([*about["annotators"].values()], minlength=1).argmax()
-    followed = _members_of(rows, judged or {}, annotator, member, personal[1])
-    if personal[1] and (strangers := int((followed == _UNSERVED).sum())):
-        logger.warning(
-            f"{strangers:,} rows have no annotator seen in training; they get the members' mean reward."
-        )
-
+    audience = audience_of(feedback, trained, judged if alpha is None else None, annotator, member)
     policy = open_policy(run, precision)
-    goals = _goals(reward, precision, followed, alpha, pessimism)
-    options = (best_of, max_new_tokens, temperature, seed)
+    goals = _goals(reward, precision, audience.reward, alpha, pessimism)
+    rows, followed = audience.rows, [goals.get(who) for who in audience.reward.tolist()]
     responses = _best_responses(
-        policy, rows, served.clip(0), [goals.get(who) for who in followed.tolist()], *options
+        policy, rows, audience.policy, followed, best_of, max_new_tokens, temperature, seed
     )
     lines = [
-        {"prompt": _as_written(rows.prompts[prompt]), "response": response}
-        | ({"annotator": rows.annotators[who]} if by_row and who >= 0 else {})
+        {"prompt": as_written(rows.prompts[prompt]), "response": response}
+        | ({"annotator": rows.annotators[who]} if audience.by_annotator and who != ANONYMOUS else {})
         for prompt, who, response in zip(rows.prompt, rows.annotator, responses, strict=True)
     ]
     if out is not None:
@@ -125,34 +99,6 @@ def _check_choices(
         checked_level(level)
 
 
-def _rows_to_answer(feedback: Feedback, by_annotator: bool) -> Feedback:
-    """Every row of a table of prompts; from other feedback, each prompt once, or once for each annotator."""
-    if feedback.kind == "prompts":
-        return feedback
-    asked = np.column_stack([feedback.prompt, feedback.annotator * by_annotator])
-    rows = feedback.select(np.sort(np.unique(asked, axis=0, return_index=True)[1]))
-    if repeats := len(feedback) - len(rows):
-        logger.info(f"{repeats:,} rows repeat an earlier row's prompt, which is answered once.")
-    return rows
-
-
-def _members_of(
-    rows: Feedback, about: Mapping[str, Any], annotator: str | None, member: str | None, matters: bool
-) -> np.ndarray:
-    """The member of a run that serves each row, or _UNSERVED: [rows]."""
-    if not matters:
-        return np.full(len(rows), _UNSERVED)
-    known = about["annotators"]
-    if annotator is None and member is None:
-        return np.array([*(known.get(name, _UNSERVED) for name in rows.annotators), _UNSERVED])[
-            rows.annotator
-        ]
-    # Annotators come first: one may well be called 0, as a cluster is.
-    named = known.get(str(annotator)) if annotator is not None else None
-    name = member if annotator is None else annotator
-    return np.full(len(rows), find_member(name, about["members"], known) if named is None else named)
-
-
 def _goals(
     reward: "Run | None",
     precision: Precision | None,
@@ -166,7 +112,7 @@ def _goals(
         return {}
     model, rule = open_run(reward, precision, cached=False), alpha_rule(alpha or 0)
     return {
-        who: Goal(model, None if who == _UNSERVED else who, rule, level) for who in set(followed.tolist())
+        who: Goal(model, None if who == ALL_MEMBERS else who, rule, level) for who in set(followed.tolist())
     }
 
 
@@ -208,7 +154,3 @@ def _best_responses(
     if unfinished:
         logger.info(f"{unfinished:,} responses had not ended at max_new_tokens = {new_tokens:,}.")
     return responses
-
-
-def _as_written(prompt: Prompt) -> Any:
-    return prompt if isinstance(prompt, str) else [{"role": role, "content": text} for role, text in prompt]

@@ -58,8 +58,8 @@ class PolicyText(TextEncoder):
         texts = [
             to_ids(response)[: -1 if self.finished(response) else None].tolist() for response in responses
         ]
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        return [self.tokenizer.decode(ids, **options) for ids in texts]
+        # Any other special token stays in the text, or a reward could not object to it.
+        return [self.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in texts]
 
     def _end_of_turn(self) -> int:
         """The special token that the chat template writes after the assistant's words."""
