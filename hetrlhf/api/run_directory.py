@@ -20,10 +20,8 @@ STAGING = ".saving"
 _LOCK = ".lock"
 _LEFTOVERS = (".*.partial", f"{LAST_CHECKPOINT.parent}/.*.partial", STAGING)
 # The Trainer's settings may change on resuming, to train for longer, and so may those about the machine.
-_FIXED = re.compile(
-    r"seed_|data\.(?!path$)"
-    r"|model\.(?!backbone\.(cache_gb|pass_tokens|held_tokens|activation_checkpointing|trust_remote_code)$)"
-)
+MACHINE_SETTINGS = ("cache_gb", "pass_tokens", "held_tokens", "activation_checkpointing", "trust_remote_code")
+_FIXED = re.compile(rf"seed_|data\.(?!path$)|model\.(?!backbone\.({'|'.join(MACHINE_SETTINGS)})$)")
 
 
 def require_writable(run_dir: Path, config: str, resume: bool) -> None:

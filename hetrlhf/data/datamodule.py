@@ -68,12 +68,23 @@ class FeedbackDataModule(LightningDataModule):
         """Set by a module that takes all the records in one step."""
         self.repeats = 1
         """Set by a module that takes several training steps on each batch."""
+        self._as_read: dict[bool, tuple[Feedback, bool, int]] = {}
 
     def setup(self, stage: str | None = None) -> None:
-        if hasattr(self, "feedback"):
-            return
+        if not hasattr(self, "feedback"):
+            module = self.trainer.lightning_module if self.trainer else None
+            self.view = self.as_read(getattr(module, "responses_only", False))
+
+    def as_read(self, responses_only: bool) -> tuple[Feedback, bool, int]:
+        """The `view` that a module starts from; the argument is `read_feedback`'s."""
+        if responses_only not in self._as_read:
+            self._read(responses_only)
+            self._as_read[responses_only] = (self.feedback, False, 1)
+        return self._as_read[responses_only]
+
+    def _read(self, responses_only: bool) -> None:
         if self.path is not None:
-            feedback = read_feedback(self.path, self.columns, axes=self.axes)
+            feedback = read_feedback(self.path, self.columns, axes=self.axes, responses_only=responses_only)
         elif self.simulation is not None:
             feedback = simulate(self.simulation).feedback.noting("The annotators are simulated.")
         else:
@@ -86,7 +97,6 @@ class FeedbackDataModule(LightningDataModule):
             logger.info(note)
         if feedback.kind == "ratings":
             self.leave_out(np.isnan(feedback.values).all(axis=1), "they rate no axis")
-        self.as_read = self.view
 
     @property
     def view(self) -> tuple[Feedback, bool, int]:

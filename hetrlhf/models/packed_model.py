@@ -47,7 +47,9 @@ class PackedModel(nn.Module):
         super().__init__()
         self.model = model
         self.passes = Passes(model.base_model)
-        self.width: int = model.config.hidden_size
+        self.width: int = getattr(model.config, "word_embed_proj_dim", model.config.hidden_size)
+        """Of the final states, which OPT projects."""
+        self._faithful: dict[torch.dtype, torch.dtype] = {torch.float32: torch.float32}
 
     def _arrange(self, causal: bool, thinned: bool, adapters: int = 1) -> None:
         """Freeze as `config` says, and find the shortcuts that are exact."""
@@ -87,14 +89,23 @@ class PackedModel(nn.Module):
         return self
 
     def compute_in(self, dtype: torch.dtype) -> Self:
-        """Multiply in `dtype`. Frozen matrices are rounded to it for good; trained ones stay float32."""
+        """Multiply in `dtype`, unless that would change this model's answers: then it stays in float32."""
+        if dtype not in self._faithful and self.passes.dtype == torch.float32:
+            self._faithful[dtype] = self._faithful_dtype(dtype)
+        self._round_to(self._faithful.get(dtype, dtype))
+        return self
+
+    def _faithful_dtype(self, wanted: torch.dtype) -> torch.dtype:
+        return verify.faithful_dtype(self.passes, wanted, self.config.max_length)
+
+    def _round_to(self, dtype: torch.dtype) -> None:
+        """Frozen matrices are rounded for good; trained ones stay float32."""
         self.passes.dtype = dtype
         for module in self.modules():
             if pretrained.is_matmul(module) and not pretrained.is_trained(module):
                 module.to(dtype)
         self.workers = Workers(self.passes)
         self.__dict__.pop("cache", None)
-        return self
 
     def place(self, precision: Precision | None, device: str | None = None) -> Self:
         """Get ready to run outside a Trainer: by default on a GPU if there is one, in the fastest dtype."""
@@ -176,9 +187,9 @@ class PackedModel(nn.Module):
             if self.cache:
                 self.cache.put({segment: states[span_of[segment]] for segment in missing})
         else:
-            size = (pack.shape[0] * pack.shape[1], self.width)
+            size = (pack.shape[0] * pack.shape[1], self.model.config.hidden_size)
             states = torch.zeros(size, dtype=self.passes.dtype, device=self.model.device)
         for segment, span in zip(pack.segments, pack.spans, strict=True):
             if segment in found:
-                states[span] = found[segment].view(-1, self.width)
+                states[span] = found[segment].view(-1, states.shape[1])
         return states

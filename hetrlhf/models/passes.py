@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hetrlhf.models import attention, pretrained
 from hetrlhf.models.packing import Pack
+from hetrlhf.models.products import fast_products
 
 # Parts of a layer that act on each position alone and feed only that position.
 _PER_POSITION = ("mlp", "q_proj", "o_proj")
@@ -135,7 +136,8 @@ class Passes:
             inputs["attention_mask"] = pack.padding_mask().to(device)
         if pack.packed and shortcuts.tiled and not route.backend:
             route = route._replace(backend=attention.NAME)
-        return self._gated(route, inputs | options)
+        with nullcontext() if self.gate else fast_products(device, self.dtype):
+            return self._gated(route, inputs | options)
 
     def _gated(self, route: _Route, inputs: dict[str, Any]) -> Any:
         forward = partial(self._forward, route, inputs)

@@ -24,6 +24,10 @@ def load_pretrained(name: str, language_head: bool = False, trusted: bool = Fals
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusted)
             if config.is_encoder_decoder:
                 raise ValueError("encoder-decoder models are not supported; use a causal model or an encoder")
+            if config.get_text_config() is not config:
+                raise ValueError(
+                    "it reads more than text; save its language model alone, and name that folder"
+                )
             # Dropout would make the cached, the packed and the scored pass three different models.
             for setting, value in config.to_dict().items():
                 if "drop" in setting and isinstance(value, float):
@@ -47,7 +51,10 @@ def load_pretrained(name: str, language_head: bool = False, trusted: bool = Fals
 
 
 def longest_input(model: Any, tokenizer: Any) -> int:
-    return int(min(getattr(model.config, "max_position_embeddings", math.inf), tokenizer.model_max_length))
+    # RoBERTa and its kin count positions from just past the padding token's id.
+    unused = getattr(getattr(model, "embeddings", None), "padding_idx", None)
+    positions = getattr(model.config, "max_position_embeddings", math.inf)
+    return int(min(positions - (0 if unused is None else unused + 1), tokenizer.model_max_length))
 
 
 def freeze(model: Any, layers: list[nn.Module], share: float, lora_rank: int, adapters: int = 1) -> int:

@@ -36,7 +36,8 @@ class _Root(nn.Module):
         return [weight for module in self._outer for weight in module.parameters(recurse=False)]
 
     def forward(self, run: Callable[[], Any]) -> Any:
-        return run()
+        output = run()
+        return output.clone() if isinstance(output, Tensor) else output  # FSDP warns of a view, as GPT-2's is
 
 
 def shard(model: PackedModel, mesh: DeviceMesh, lockstep: Lockstep, reshard_after_forward: bool) -> None:

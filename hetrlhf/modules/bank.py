@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import torch
 from lightning.pytorch.strategies import Strategy
-from torch import Tensor
 
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.backbone import Backbone, describe
@@ -14,6 +13,7 @@ from hetrlhf.models.head import Representation
 from hetrlhf.models.packed_model import PackedModel
 from hetrlhf.models.packing import encoded_length
 from hetrlhf.models.tokens import Tokens
+from hetrlhf.modules.ranks import over_ranks
 
 NEVER = -1
 _SHARED_ROWS = 8192  # at a time, since they pass through the device
@@ -65,7 +65,7 @@ class FeatureBank(TokenBank):
     def fetch_together(self, items: np.ndarray, step: int, oldest: int, strategy: Strategy) -> Representation:
         """`fetch`, called by every rank: each encodes a part, and all get the same whole."""
         rank, ranks = strategy.global_rank, strategy.world_size  # type: ignore[attr-defined]
-        stale = items[(_over_ranks(self.stamp[items], "max", strategy) < oldest).numpy()]
+        stale = items[(over_ranks(self.stamp[items], "max", strategy) < oldest).numpy()]
         self.fetch(np.array_split(stale, ranks)[rank], step, oldest)
         self.share(items, strategy)
         return self.stored[items]
@@ -75,10 +75,6 @@ class FeatureBank(TokenBank):
         rank, ranks = strategy.global_rank, strategy.world_size  # type: ignore[attr-defined]
         for some in np.split(items, range(_SHARED_ROWS, len(items), _SHARED_ROWS)) if ranks > 1 else ():
             claim = self.stamp[some] * ranks + rank
-            best = _over_ranks(claim, "max", strategy)
+            best = over_ranks(claim, "max", strategy)
             own = torch.where((claim == best)[:, None], self.stored.features[some], 0)
-            self.stored.features[some], self.stamp[some] = _over_ranks(own, "sum", strategy), best // ranks
-
-
-def _over_ranks(tensor: Tensor, operation: str, strategy: Strategy) -> Tensor:
-    return strategy.reduce(tensor.to(strategy.root_device, copy=True), reduce_op=operation).cpu()
+            self.stored.features[some], self.stamp[some] = over_ranks(own, "sum", strategy), best // ranks

@@ -20,6 +20,7 @@ from hetrlhf.modules.common import FeedbackModule
 from hetrlhf.modules.optimizer import OptimizerConfig, adamw
 from hetrlhf.modules.pacing import Pacer
 from hetrlhf.modules.parts import parts_of_step, with_own_items
+from hetrlhf.modules.ranks import over_ranks
 from hetrlhf.modules.reporting import log_metrics
 
 
@@ -210,7 +211,7 @@ class RewardModule(FeedbackModule):
         return self.data.feedback.part(TRAIN).mentioned_items()
 
     def _trained_on_any_rank(self) -> Tensor:
-        return self.trainer.strategy.reduce(self._trained.to(self.device).int(), reduce_op="max").bool().cpu()
+        return over_ranks(self._trained.int(), "max", self.trainer.strategy).bool()
 
     def _report(self, split: str) -> None:
         self.trainer.strategy.barrier()  # the metric's own collectives do not go through the strategy

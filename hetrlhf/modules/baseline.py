@@ -23,9 +23,7 @@ def pooled_baseline(module: RewardModule) -> dict[str, dict[str, Any]]:
     results = {}
     for name, part in parts.items():
         representation, part = module.features_of(part), part.compact()
-        metric = metric_for(part, sync_on_compute=False)  # every rank has every record
+        metric = metric_for(part, itemised=False, sync_on_compute=False)  # every rank has every record
         measure(metric, head, representation, part, torch.zeros(len(part.annotators) + 1, dtype=torch.long))
-        results[name] = {
-            figure: value for figure, value in metric.compute().items() if figure != "annotators"
-        }
+        results[name] = metric.compute()
     return results

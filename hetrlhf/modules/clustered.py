@@ -73,5 +73,4 @@ class ClusteredReward(SharedReward):
         )
         log_clustering(self, found.history, self.clusters)
         cluster_of = dict(zip(training.annotators, found.assignment.argmax(-1).tolist(), strict=True))
-        members = [str(cluster) for cluster in range(self.clusters)]
-        return RewardModel(working.backbone, found.head, "cluster", members, cluster_of, cluster_of)
+        return RewardModel.clustered(working.backbone, found.head, cluster_of)

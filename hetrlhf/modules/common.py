@@ -22,12 +22,13 @@ from hetrlhf.models.packed_model import PackedModel
 from hetrlhf.models.policy import Policy
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.models.sharding import gathered
+from hetrlhf.models.tokens import truncated_records
 from hetrlhf.modules import checkpoints
 from hetrlhf.modules.bank import TokenBank
 from hetrlhf.modules.checkpoint_files import CheckpointFiles
 from hetrlhf.modules.optimizer import OptimizerConfig
 from hetrlhf.modules.parts import StepInParts
-from hetrlhf.modules.screening import identical_as_encoded, truncated_records
+from hetrlhf.modules.screening import identical_as_encoded
 from hetrlhf.modules.strategy import ShardedStrategy
 from hetrlhf.runs.folder import load, save
 from hetrlhf.runs.manifest import FORMAT_VERSION, pretrained_source
@@ -41,6 +42,8 @@ class FeedbackModule(StepInParts):
     """Anything that `hetrlhf fit` trains."""
 
     kinds: ClassVar[tuple[Kind, ...]]
+    responses_only: ClassVar[bool] = False
+    """Whether a table's ranks, ratings and probabilities are ignored."""
     data: FeedbackDataModule
     counts: dict[str, int]
     """For metrics.json: train_records, train_tokens, truncated and dropped."""
@@ -84,8 +87,7 @@ class FeedbackModule(StepInParts):
     def prepare(self, data: FeedbackDataModule, for_sharding: bool = False) -> None:
         """Read and check the data, then build the model. Once is enough."""
         if not hasattr(self, "data"):
-            data.setup()
-            data.view = data.as_read
+            data.view = data.as_read(self.responses_only)
             self.check(data.feedback)
             with mapped_weights() if for_sharding else nullcontext():
                 self.build(data)

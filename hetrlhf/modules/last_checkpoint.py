@@ -22,6 +22,7 @@ class LastCheckpoint(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, _: Any) -> None:
         self._saved_at, self._step = time.monotonic(), trainer.global_step
+        self._stopping = False
         # Lightning's handler would broadcast in the middle of whatever the ranks are exchanging.
         self._on_sigterm(lambda *_: setattr(self, "_terminated", True))
 
@@ -30,6 +31,9 @@ class LastCheckpoint(Checkpoint):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         stepped, self._step = trainer.global_step > self._step, trainer.global_step
+        # `max_time` may ask to stop between two batches of one step.
+        self._stopping |= trainer.should_stop
+        trainer.should_stop = self._stopping and stepped
         if stepped and not trainer.is_last_batch:
             due = self._terminated or time.monotonic() - self._saved_at >= self.seconds
             if trainer.strategy.reduce_boolean_decision(due, all=False):

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from lightning import Trainer
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -33,9 +32,7 @@ class OptimizerConfig:
                 raise InputError(f"optimizer.{name} cannot be negative, as {value} is")
 
 
-def adamw(
-    config: OptimizerConfig, backbone: nn.Module, head: nn.Module | None, trainer: Trainer | None = None
-) -> dict[str, Any]:
+def adamw(config: OptimizerConfig, backbone: nn.Module, head: nn.Module | None) -> dict[str, Any]:
     """What `configure_optimizers` returns."""
     trained = {name: parameter for name, parameter in backbone.named_parameters() if parameter.requires_grad}
     # An adapter starts at zero and is a product of two matrices, so it moves far more slowly.

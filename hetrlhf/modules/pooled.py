@@ -90,4 +90,4 @@ class PooledReward(RewardModule):
         return fit_bayesian_head(representation, training, rank=0)
 
     def with_members(self, backbone: Backbone, head: Head, training: Feedback) -> RewardModel:
-        return RewardModel(backbone, head, "population", ["everyone"], dict.fromkeys(training.annotators, 0))
+        return RewardModel.pooled(backbone, head, training.annotators)

@@ -4,6 +4,8 @@ from typing import Any, TypeVar
 
 import torch
 from lightning import Trainer
+from lightning.pytorch.strategies import Strategy
+from torch import Tensor
 
 Value = TypeVar("Value")
 
@@ -16,3 +18,8 @@ def from_all_ranks(trainer: Trainer, own: list[Value]) -> list[Value]:
     lists: list[Any] = [None] * trainer.world_size
     torch.distributed.all_gather_object(lists, own)
     return [value for each in lists for value in each]
+
+
+def over_ranks(tensor: Tensor, operation: str, strategy: Strategy) -> Tensor:
+    """A CPU tensor's sum or max over the ranks. It goes by way of the device, where NCCL needs it."""
+    return strategy.reduce(tensor.to(strategy.root_device, copy=True), reduce_op=operation).cpu()

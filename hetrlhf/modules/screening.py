@@ -6,12 +6,6 @@ from hetrlhf.feedback.records import PADDING, Feedback
 from hetrlhf.models.tokens import Tokens
 
 
-def truncated_records(feedback: Feedback, tokens: list[Tokens]) -> int:
-    """How many records have an item that was cut to length."""
-    cut = np.array([*(item.truncated for item in tokens), False])
-    return int(cut[feedback.items].any(axis=1).sum())
-
-
 def identical_as_encoded(feedback: Feedback, tokens: list[Tokens]) -> np.ndarray:
     """Preference records whose responses all have the same tokens, and so teach nothing: [records]."""
     if feedback.kind not in ("comparisons", "rankings", "opinions"):

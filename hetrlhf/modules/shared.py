@@ -39,5 +39,4 @@ class SharedReward(PooledReward):
         return fit_bayesian_head(representation, training)
 
     def with_members(self, backbone: Backbone, head: Head, training: Feedback) -> RewardModel:
-        names = training.annotators
-        return RewardModel(backbone, head, "annotator", names, {name: at for at, name in enumerate(names)})
+        return RewardModel.personal(backbone, head, training.annotators)

@@ -70,7 +70,6 @@ class Policy(PackedModel):
             lora_rank=config.lora_rank or (DEFAULT_LORA_RANK if len(members) > 1 else 0),
         )
         verify.require_plain_language_model(model, self.passes, config.name)
-        self._faithful: dict[torch.dtype, torch.dtype] = {}
         self.text = PolicyText(tokenizer, self.config, model.generation_config.eos_token_id)
         self.twin: Any = None
         self._arrange(causal=True, thinned=True, adapters=len(members))
@@ -98,20 +97,19 @@ class Policy(PackedModel):
             self.twin.eval()
         return self
 
-    def compute_in(self, dtype: torch.dtype) -> Self:
-        if dtype not in self._faithful and self.passes.dtype == torch.float32:
-            self._faithful[dtype] = verify.faithful_dtype(self.model, self.text.tokenizer, dtype)
-        dtype = self._faithful.get(dtype, dtype)
+    def _faithful_dtype(self, wanted: torch.dtype) -> torch.dtype:
+        return verify.faithful_dtype(self.model, self.text.tokenizer, wanted)
+
+    def _round_to(self, dtype: torch.dtype) -> None:
         for model in filter(None, (self.model, self.twin)):
             head = model.get_output_embeddings()
             if dtype != head.weight.dtype and not head.weight.requires_grad:
                 # A weight of its own, or rounding it would round the tied embeddings too.
                 head.weight = nn.Parameter(head.weight.to(dtype), requires_grad=False)
-        super().compute_in(dtype)
+        super()._round_to(dtype)
         self.twin_workers.passes.dtype = dtype
         self.twin_workers = self.workers if self.twin is None else Workers(self.twin_workers.passes)
         self.__dict__.pop("reference_cache", None)
-        return self
 
     def forward(self, items: Sequence[Tokens], member: int = 0, critic: Critic | None = None) -> Tensor:
         """Each response token's log probability, 0 past the end: [items, tokens, 1] float32.
@@ -186,7 +184,8 @@ class Policy(PackedModel):
     def _freeze_a_twin(self) -> None:
         self._trained_names = [name for name, p in self.model.named_parameters() if p.requires_grad]
         frozen = [m for m in self.model.modules() if list(m.parameters()) and not pretrained.is_trained(m)]
-        shared = {id(module): module for module in frozen}
+        # The config too: a pass chooses its attention there, for the shared layers as for the others.
+        shared = {id(part): part for part in (*frozen, self.model.config)}
         self.twin, passes = copy.deepcopy((self.model, self.passes), shared)
         self.twin.requires_grad_(False).eval()
         self.twin_workers = Workers(passes)

@@ -31,6 +31,7 @@ class PPO(PolicyModule):
     """A step is one update. Each batch of prompts is sampled once, and then fills several steps."""
 
     kinds = ("prompts", "demonstrations", "comparisons", "rankings", "ratings", "opinions")
+    responses_only = True
 
     def __init__(
         self,

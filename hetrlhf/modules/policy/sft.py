@@ -1,6 +1,5 @@
 """Supervised fine-tuning: the likelihood of responses, given their prompts."""
 
-import logging
 from dataclasses import replace
 
 import numpy as np
@@ -11,18 +10,15 @@ from hetrlhf.feedback.records import TRAIN, Feedback
 from hetrlhf.models.tokens import count
 from hetrlhf.modules.policy.offline import OfflinePolicy
 
-logger = logging.getLogger(__name__)
-
 
 class SFT(OfflinePolicy):
     """Learns to write demonstrations, or the chosen side of comparisons. Prompts carry no loss."""
 
-    kinds = ("demonstrations", "ratings", "comparisons")
+    kinds = ("demonstrations", "comparisons")
+    responses_only = True
 
     def build(self, data: FeedbackDataModule) -> None:
         feedback = data.feedback
-        if feedback.kind == "ratings":
-            logger.info(f"SFT learns every response, whatever its {', '.join(feedback.axes)}.")
         if feedback.kind == "comparisons":
             data.leave_out(feedback.values[:, 0] == 0.5, "they are ties, so no response was chosen")
             data.feedback = _chosen(data.feedback)
