@@ -5,33 +5,34 @@ data: ../shared/data/ratings/squality.jsonl
 prompts: ../shared/data/comparisons/tldr.jsonl.gz
 alphas: [-.inf, -1, 0, 1, .inf]
 alpha_unit: 16.67  # these ratings span 100 points where the paper's span 6
-judged: 24
-max_new_tokens: 40
+judged: 16
+max_new_tokens: 32
 in_process: true
 backbone:
   name: HuggingFaceTB/SmolLM2-135M
   sft:
-    config: conf/policy/sft.yaml
+    config: conf/paper/sft.yaml
     settings:
-      data.path: ${prompts}
+      data: {path: "${prompts}", batch_size: 8}
       model.backbone.max_length: 192
+      model.optimizer: {learning_rate: 2.0e-4, warmup_steps: 10}
       trainer: {max_steps: 50, limit_test_batches: 2}
 reward:
   config: conf/reward/axes.yaml
   settings:
     data.validation_share: 0.2
-    model.backbone: {frozen: 1, max_length: 384}
+    # These ratings come without the stories, so an encoder that reads the summary alone loses nothing.
+    model.backbone: {name: sentence-transformers/all-MiniLM-L6-v2, frozen: 1}
 ppo:
-  config: conf/policy/ppo.yaml
+  config: conf/paper/ppo.yaml
   settings:
-    model.backbone.max_length: 160
-    model.rollout: {samples: 6, max_new_tokens: 40}
-    # The penalties of conf/policy/ppo.yaml, in these ratings' points.
-    model.reward.missing_eos_penalty: 16.67
-    model.kl.beta: 0.83
-    model.optimizer.warmup_steps: 2
-    data.batch_size: 4
-    trainer: {max_steps: 20, limit_test_batches: 1}
+    data.batch_size: 3
+    model.backbone.max_length: 128
+    model.rollout: {samples: 8, max_new_tokens: 32}
+    model.update: {epochs: 2, minibatches: 1}
+    model.optimizer.learning_rate: 1.5e-4
+    model.kl.beta: 0.5
+    trainer.max_steps: 20
 # Invented posts, written by a language model.
 posts:
   - "SUBREDDIT: r/Advice\nTITLE: My neighbour's dog barks all night\nPOST: I moved into a new flat in March. The man next door works night shifts and leaves his dog alone, and it barks until about four in the morning. I left a polite note two weeks ago and nothing changed. I have exams next month and can barely stay awake in class. I don't want to get him evicted, but I am thinking of calling the landlord.\nTL;DR:"
