@@ -143,7 +143,7 @@ JOBS = {
     "size-compare": Job(partial(compare, "tiny-llama", "usual"), _BOTH),
     "size-adapt": Job(adapt, _BOTH),
     "size-ask": Job(ask, _BOTH),
-    "size-generate": Job(generate, _BOTH),
+    "size-generate": Job(generate, (100, 1000)),
     "size-export": Job(export, (1,)),
     "size-experiment": Job(experiment, (100, 1000)),
     **{

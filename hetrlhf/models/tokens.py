@@ -116,7 +116,7 @@ class TextEncoder:
             return self._special.sub(lambda found: f"{found[0][0]}\N{ZERO WIDTH SPACE}{found[0][1:]}", text)
 
         turns = [{"role": defuse(role), "content": defuse(content)} for role, content in messages]
-        template = _undated(self.tokenizer.get_chat_template())
+        template = undated(self.tokenizer.get_chat_template())
         try:
             return self.tokenizer.apply_chat_template(
                 turns, tokenize=False, add_generation_prompt=True, chat_template=template
@@ -155,7 +155,7 @@ class TextEncoder:
         return StateCache(f"tokens-{name}", torch.int32, self.cache_gb * 1e9)
 
 
-def _undated(template: str) -> str:
+def undated(template: str) -> str:
     """Some templates write today's date, which would change a text's score from one day to the next."""
     today = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
     return re.sub(today, lambda call: call[1] + _TEMPLATE_DATE.strftime(call[2]) + call[1], template)
