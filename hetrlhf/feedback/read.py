@@ -66,6 +66,8 @@ def read_feedback(
         feedback = feedback.noting(f"{empty:,} distinct responses are empty; they are read as empty text.")
     if feedback.annotators and (anonymous := (feedback.annotator == ANONYMOUS).sum()):
         feedback = feedback.noting(f"{anonymous:,} rows name no annotator; they stand for the population.")
+    for column in sorted(rows.unread):
+        feedback = feedback.noting(f"The '{column}' column is not used: every response counts alike.")
     if feedback.axes:
         feedback = feedback.noting(f"Rated axes: {', '.join(feedback.axes)}.")
     return rows.grouped(feedback) if feedback.kind in _VALUE_COLUMN else feedback
@@ -98,6 +100,7 @@ class _Rows:
         self.arrays: dict[str, list[np.ndarray]] = defaultdict(list)
         self.values: list[dict[str, np.ndarray]] = []
         self.places: list[Table] = []
+        self.unread: set[str] = set()
 
     def add(self, table: Table) -> None:
         kind, response_columns = layouts.layout_of(table, self.responses_only)
@@ -106,6 +109,8 @@ class _Rows:
                 0, f"these rows hold {kind}, but those of {self.places[0].name} hold {self.kind}"
             )
         self.kind = kind
+        if kind == "demonstrations":
+            self.unread |= table.columns.keys() & _VALUE_COLUMN.values()
         prompts, responses = _texts(table, response_columns)
         prompt = prompts.array(self.prompts.__getitem__)
         names = _optional(table, "annotator", cells.identifier, None)

@@ -158,6 +158,11 @@ def test_pairs_need_a_choice_unless_only_their_text_is_wanted():
         read_feedback(rows)
 
 
+def test_ranks_that_go_unread_are_mentioned():
+    feedback = read_feedback([{"prompt": "p", "response": "r", "rank": 2}], responses_only=True)
+    assert feedback.kind == "demonstrations" and "'rank' column is not used" in feedback.notes[0]
+
+
 def test_every_conversation_layout_gives_the_same_record():
     user, good, bad = (
         {"role": role, "content": text}
