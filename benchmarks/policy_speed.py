@@ -210,7 +210,7 @@ class Job(NamedTuple):
 
 JOBS = {
     "dpo_grouped": Job("batch18.json", 48, "pairs", our_dpo, trl_dpo),
-    "dpo_single": Job("batch13.json", 24, "pairs", our_dpo, trl_dpo),
+    "dpo_single": Job("batch13.json", 16, "pairs", our_dpo, trl_dpo),
     "cluster_dpo": Job("batch18.json", 256, "pairs", our_cluster_dpo, our_lora_dpo),
     "ppo_4": Job("batch13.json", 4, "episodes", our_ppo, trl_ppo, samples=4),
     "ppo_1": Job("batch13.json", 16, "episodes", our_ppo, trl_ppo, samples=1),

@@ -39,13 +39,14 @@ def reward_run(tiny_model, votes, tmp_path_factory):
 
 def tilted(language, liked):
     """A policy for each of the `liked` words, which it says more often; the reference is untouched."""
+    torch.manual_seed(0)
     policy = Policy(
         BackboneConfig(language, 0), [str(n) for n in range(len(liked))], {"1": 0, "y": 1, "z": 1}
     )
-    optimizer = torch.optim.Adam([p for p in policy.parameters() if p.requires_grad], 0.02)
+    optimizer = torch.optim.Adam([p for p in policy.parameters() if p.requires_grad], 0.005)
     for _ in range(15):
         for member, word in enumerate(liked):
-            items = [words.as_items(policy, p, [[2 + words.WORDS.index(word), 1]])[0] for p in ("a", "b c")]
+            items = [words.as_items(policy, p, [[2 + words.WORDS.index(word)]])[0] for p in ("a", "b c")]
             (-policy(items, member).sum()).backward()
         optimizer.step()
         optimizer.zero_grad()
