@@ -25,7 +25,7 @@ from hetrlhf.errors import InputError
 from hetrlhf.models.backbone import fastest_dtype
 from hetrlhf.modules import FeedbackModule
 from hetrlhf.modules.last_checkpoint import LastCheckpoint
-from hetrlhf.runs.manifest import MODEL_FOLDER
+from hetrlhf.runs.manifest import is_run
 
 _TRAINER_DEFAULTS = {
     "max_epochs": 1,
@@ -51,7 +51,7 @@ class Configured(LightningCLI):
             warnings.filterwarnings("ignore", message)
         for name in ("lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).setLevel(logging.WARNING)
-        arguments = _with_shipped_configs(_with_negative_values_joined(arguments))
+        arguments = _with_shipped_configs(_with_nested_nulls(_with_awkward_values_joined(arguments)))
         try:
             super().__init__(
                 FeedbackModule,
@@ -105,15 +105,21 @@ class Configured(LightningCLI):
         return super().instantiate_trainer(**options, callbacks=callbacks, default_root_dir=self.run_dir)
 
 
-def _with_negative_values_joined(arguments: list[str]) -> list[str]:
-    """argparse would take the -inf or -1e-3 of `--model.alpha -inf` for a flag."""
+def _with_awkward_values_joined(arguments: list[str]) -> list[str]:
+    """argparse would take the -inf or -1e-3 of `--model.alpha -inf` for a flag. Nulls are rewritten next."""
     joined: list[str] = []
     for argument in arguments:
-        if joined and re.fullmatch(r"--[^=]+", joined[-1]) and re.match(r"-(\.?\d|\.?inf)", argument):
+        if joined and re.fullmatch(r"--[^=]+", joined[-1]) and re.match(r"-(\.?\d|\.?inf)|null$", argument):
             joined[-1] += f"={argument}"
         else:
             joined.append(argument)
     return joined
+
+
+def _with_nested_nulls(arguments: list[str]) -> list[str]:
+    """jsonargparse would hand the null of `--model.kl.target=null` on as the text None."""
+    nested = r"^(--model\.[\w.]+)(?<!init_args)\.(\w+)=null$"
+    return [re.sub(nested, r'\1={"\2": null}', argument) for argument in arguments]
 
 
 def _with_shipped_configs(arguments: list[str]) -> list[str]:
@@ -139,7 +145,7 @@ def _require_trust_from_user(arguments: list[str]) -> None:
     """A run folder may be a stranger's, so its config cannot be what lets a model's code run."""
     if not any("trust_remote_code" in argument for argument in arguments):
         for path in _config_files(arguments):
-            if any((path.parent / name).is_dir() for name in (MODEL_FOLDER, LAST_CHECKPOINT.parent)):
+            if is_run(path.parent) or (path.parent / LAST_CHECKPOINT).exists():
                 raise InputError(
                     f"{path}: a run folder cannot switch on trust_remote_code; if you trust the model's "
                     "code, pass --model.backbone.trust_remote_code true"
@@ -164,7 +170,15 @@ def _explained(error: BaseException, arguments: list[str]) -> InputError:
         return InputError(
             f"{', '.join(holders) or 'options'}: unknown setting '{name}' (see `hetrlhf fit --help`)"
         )
-    lines = [line.strip(" -") for line in str(error).splitlines()]
-    noise = r"Errors:|Does not validate against|Subtypes:|Given value type|Expected a <class 'NoneType'>|$"
+    # Each level of a nested setting wraps the one inside it.
+    *outer, innermost = re.split(r'Parser key "([^"]+)":', str(error))
+    lines = [
+        line.strip(" -") for line in re.sub(r"(?s)(Given value:[^\n]*).*", r"\1", innermost).splitlines()
+    ]
+    noise = (
+        r"Errors:|Does not validate against|Subtypes:|Given value type|Given value: (Nested|\{)"
+        r"|Expected a <class 'NoneType'>|$"
+    )
     message = " ".join(line for line in lines if not re.match(noise, line))
-    return InputError(f"{', '.join(path.name for path in configs)} or the options: {message:.240}")
+    setting = f"{'.'.join(outer[1::2])}: " if outer else ""
+    return InputError(f"{', '.join(path.name for path in configs)} or the options: {setting}{message:.240}")

@@ -65,7 +65,11 @@ def _train(
     # Lightning has moved it to the CPU, and a run resumed after its last step has yet to finish its model.
     module.to(trainer.strategy.root_device)
 
-    metrics = {"format_version": FORMAT_VERSION, **module.counts, "steps": trainer.global_step}
+    metrics: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        **module.counts,
+        "steps": trainer.global_step,
+    }
     model = module.finished_model
     _write_model(module, run_dir)
     for split, run_split in ((VALIDATION, trainer.validate), (TEST, trainer.test)):

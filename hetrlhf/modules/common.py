@@ -30,8 +30,8 @@ from hetrlhf.modules.optimizer import OptimizerConfig
 from hetrlhf.modules.parts import StepInParts
 from hetrlhf.modules.screening import identical_as_encoded
 from hetrlhf.modules.strategy import ShardedStrategy
-from hetrlhf.runs.folder import load, save
-from hetrlhf.runs.manifest import FORMAT_VERSION, pretrained_source
+from hetrlhf.runs.folder import load, save, trusts_remote_code
+from hetrlhf.runs.manifest import FORMAT_VERSION, is_run, pretrained_source
 
 logger = logging.getLogger(__name__)
 
@@ -99,7 +99,8 @@ class FeedbackModule(StepInParts):
     def source_config(self) -> BackboneConfig:
         """`backbone`, with a policy run's name replaced by the model that it trained."""
         config = self.backbone_config
-        return replace(config, name=pretrained_source(config.name, config.trust_remote_code))
+        trusted = config.trust_remote_code or (is_run(config.name) and trusts_remote_code())
+        return replace(config, name=pretrained_source(config.name, trusted), trust_remote_code=trusted)
 
     def add_judge(self, run: str) -> RewardModel:
         """Load a reward run into `judges`."""

@@ -64,7 +64,9 @@ class ShardedStrategy(ModelParallelStrategy):
             self._average_whole_gradients()
             return loss
 
-        return super().optimizer_step(optimizer, with_averaged_gradients, *args, **options)
+        loss = super().optimizer_step(optimizer, with_averaged_gradients, *args, **options)
+        self.meet()  # whatever a hook has gathered since is now out of date
+        return loss
 
     def meet(self) -> None:
         self.lockstep.meet()

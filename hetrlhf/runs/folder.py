@@ -49,7 +49,7 @@ def load(
     `trust_remote_code`, or with HETRLHF_TRUST_REMOTE_CODE=1 in the environment.
     """
     manifest = read_manifest(run, expected=None)
-    trusted = trust_remote_code or os.environ.get(TRUST_VARIABLE) == "1"
+    trusted = trust_remote_code or trusts_remote_code()
     inert_backbone(run, trusted)
     read = read_policy if manifest["type"] == "policy" else read_reward
     try:
@@ -58,3 +58,8 @@ def load(
         raise InputError(f"{run}: the run folder is damaged: {' '.join(str(error).split()):.300}") from None
     (model if isinstance(model, Policy) else model.backbone).place(precision, device)
     return model.requires_grad_(False).eval()
+
+
+def trusts_remote_code() -> bool:
+    """Whether the user's environment lets the code in run folders run."""
+    return os.environ.get(TRUST_VARIABLE) == "1"

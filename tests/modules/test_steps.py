@@ -4,6 +4,7 @@ import lightning
 import pytest
 import torch
 
+from hetrlhf import InputError
 from hetrlhf.data import FeedbackDataModule
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.models.config import BackboneConfig
@@ -39,10 +40,12 @@ def test_the_fused_optimiser_gets_what_torch_would_clip_to(tiny_model, algorithm
 
 @pytest.mark.parametrize("held_tokens", [0, 8192])
 def test_a_recomputed_layer_runs_with_the_adapter_that_it_had(tiny_model, held_tokens):
+    folder = tiny_model(language_head=True)
+
     def gradients(recomputes):
         torch.manual_seed(0)
         settings = {"held_tokens": held_tokens, "activation_checkpointing": recomputes}
-        policy = Policy(BackboneConfig(tiny_model(language_head=True), 0.5, 2, **settings), ["a", "b"])
+        policy = Policy(BackboneConfig(folder, 0.5, 2, **settings), ["a", "b"])
         trained = [torch.nn.init.normal_(p, std=0.1) for p in policy.parameters() if p.requires_grad]
         items, runs = policy.text.encode(read_feedback(simulated_rows(labels=1))), []
         loss = policy(items, 0).sum() - 2 * policy(items, 1).sum()
@@ -70,3 +73,9 @@ def test_other_columns_do_not_change_what_sft_learns_from(tiny_model):
     for module in modules:
         train(module, data)
     assert [module.counts["train_records"] for module in modules] == [3, 6]
+
+
+def test_sft_will_not_learn_the_last_ranked_responses():
+    rows = [{"prompt": "p", "response": text, "rank": rank} for rank, text in enumerate("ab")]
+    with pytest.raises(InputError, match="whatever its 'rank'"):
+        SFT().prepare(FeedbackDataModule([row | {"split": "train"} for row in rows]))

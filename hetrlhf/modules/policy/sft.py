@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from hetrlhf.data.datamodule import FeedbackDataModule
+from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import TRAIN, Feedback
 from hetrlhf.models.tokens import count
 from hetrlhf.modules.policy.offline import OfflinePolicy
@@ -16,6 +17,15 @@ class SFT(OfflinePolicy):
 
     kinds = ("demonstrations", "comparisons")
     responses_only = True
+
+    def check(self, feedback: Feedback) -> None:
+        super().check(feedback)
+        for column in ("rank", "probability"):
+            if any(f"'{column}' column is not used" in note for note in feedback.notes):
+                raise InputError(
+                    f"{feedback.source}: SFT would learn every response, whatever its '{column}'; keep the "
+                    "rows to learn from, and drop that column"
+                )
 
     def build(self, data: FeedbackDataModule) -> None:
         feedback = data.feedback
