@@ -8,7 +8,7 @@ import numpy as np
 
 from hetrlhf.api.encoding import represent
 from hetrlhf.api.opening import Precision, Run, about_run, open_run, report_reading
-from hetrlhf.api.sampling_options import PolicyRun, check_sampling, open_policy
+from hetrlhf.api.sampling_options import PolicyRun, check_sampling, new_tokens_for, open_policy
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import SPLIT_NAMES, Feedback
@@ -24,7 +24,7 @@ def evaluate(
     reward: "Run | None" = None,
     split: str | None = None,
     samples: int = 4,
-    max_new_tokens: int = 64,
+    max_new_tokens: int | None = None,
     seed: int = 0,
     columns: Mapping[str, str] | None = None,
     precision: Precision | None = None,
@@ -51,7 +51,8 @@ def evaluate(
 
         prompts = [feedback.prompts[prompt] for prompt in np.unique(feedback.prompt)]
         policy = open_policy(run, precision)  # type: ignore[arg-type]
-        metrics = {"split": split} | policy_metrics(policy, judge, prompts, samples, max_new_tokens, seed)
+        new_tokens = new_tokens_for(policy, max_new_tokens)
+        metrics = {"split": split} | policy_metrics(policy, judge, prompts, samples, new_tokens, seed)
     if out is not None:
         write_json(out, metrics)
     return metrics

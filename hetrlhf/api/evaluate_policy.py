@@ -8,7 +8,7 @@ import torch
 from scipy.special import stdtrit
 from torch import Tensor
 
-from hetrlhf.api.sampling_options import chunks
+from hetrlhf.api.sampling_options import chunks, report_cut_prompts
 from hetrlhf.feedback.records import Prompt
 from hetrlhf.models.policy import REFERENCE, Policy
 from hetrlhf.models.policy.goal import member_rewards, sample_basis
@@ -30,6 +30,7 @@ def policy_metrics(
 ) -> dict[str, Any]:
     """Each policy's KL, length and EOS rate; and each member of `reward` under the policy that serves it."""
     sums: dict[int, dict[str, Any]] = defaultdict(lambda: defaultdict(float))
+    cut = 0
     for chunk in chunks(list(range(len(prompts))), samples):
         own = [prompts[at] for at in chunk]
 
@@ -39,6 +40,7 @@ def policy_metrics(
             )
 
         before = draw(REFERENCE)
+        cut += sum(item.truncated for item in before.items[::samples])
         anchor = sample_basis(reward, own, before.texts) if reward else None
         for member in (REFERENCE, *range(len(policy.members))):
             drawn = before if member == REFERENCE else draw(member)
@@ -51,6 +53,7 @@ def policy_metrics(
                 sums[member][name] += float(values.mean(1).sum())
             if reward and anchor is not None and member != REFERENCE:
                 sums[member]["outcomes"] += _outcomes(reward, sample_basis(reward, own, drawn.texts), anchor)
+    report_cut_prompts(policy, cut)
 
     def described(member: int) -> dict[str, float]:
         return {name: total / len(prompts) for name, total in sums[member].items() if name != "outcomes"}

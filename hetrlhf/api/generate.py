@@ -10,7 +10,14 @@ import numpy as np
 
 from hetrlhf.api.audience import ALL_MEMBERS, audience_of
 from hetrlhf.api.opening import Precision, Run, about_run, open_run
-from hetrlhf.api.sampling_options import PolicyRun, check_sampling, chunks, open_policy
+from hetrlhf.api.sampling_options import (
+    PolicyRun,
+    check_sampling,
+    chunks,
+    new_tokens_for,
+    open_policy,
+    report_cut_prompts,
+)
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import ANONYMOUS, Feedback, as_written, group_indices
@@ -38,7 +45,7 @@ def generate(
     best_of: int | None = None,
     alpha: float | None = None,
     pessimism: float | None = None,
-    max_new_tokens: int = 64,
+    max_new_tokens: int | None = None,
     temperature: float | None = None,
     seed: int = 0,
     columns: Mapping[str, str] | None = None,
@@ -62,7 +69,14 @@ def generate(
     goals = _goals(reward, precision, audience.reward, alpha, pessimism)
     rows, followed = audience.rows, [goals.get(who) for who in audience.reward.tolist()]
     responses = _best_responses(
-        policy, rows, audience.policy, followed, best_of, max_new_tokens, temperature, seed
+        policy,
+        rows,
+        audience.policy,
+        followed,
+        best_of,
+        new_tokens_for(policy, max_new_tokens),
+        temperature,
+        seed,
     )
     lines = [
         {"prompt": as_written(rows.prompts[prompt]), "response": response}
@@ -147,10 +161,7 @@ def _best_responses(
                 responses[row] = samples.texts[at * best_of + best]
                 unfinished += not samples.finished[at, best]
                 cut += samples.items[at * best_of].truncated
-    if cut:
-        logger.warning(
-            f"{cut:,} prompts lost their middle, to fit {policy.config.max_length:,} tokens with a response."
-        )
+    report_cut_prompts(policy, cut)
     if unfinished:
         logger.info(f"{unfinished:,} responses had not ended at max_new_tokens = {new_tokens:,}.")
     return responses

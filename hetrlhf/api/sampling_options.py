@@ -1,5 +1,6 @@
 """What `generate` and `evaluate` share about sampling a policy."""
 
+import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,15 +16,18 @@ if TYPE_CHECKING:
 PolicyRun: TypeAlias = "str | Path | Policy"
 Key = TypeVar("Key")
 
+logger = logging.getLogger(__name__)
+
 MOST_SAMPLES = 100_000
+_NEW_TOKENS = 64
 _SAMPLES_AT_A_TIME = 4096
 _PLAIN_MODEL_LENGTH = 8192
 
 
-def check_sampling(samples: int, new_tokens: int, temperature: float | None, seed: int) -> None:
+def check_sampling(samples: int, new_tokens: int | None, temperature: float | None, seed: int) -> None:
     if not 1 <= samples <= MOST_SAMPLES:
         raise InputError(f"a prompt takes 1 to {MOST_SAMPLES:,} samples, not {samples:,}")
-    if new_tokens < 1 or seed < 0 or not 0 <= (temperature or 0) < math.inf:
+    if (new_tokens is not None and new_tokens < 1) or seed < 0 or not 0 <= (temperature or 0) < math.inf:
         raise InputError("max_new_tokens must be at least 1, and temperature and seed cannot be negative")
 
 
@@ -41,6 +45,17 @@ def open_policy(run: PolicyRun, precision: Precision | None) -> "Policy":
     return Policy(BackboneConfig(str(run), frozen=1, max_length=_PLAIN_MODEL_LENGTH, cache_gb=0)).place(
         precision
     )
+
+
+def new_tokens_for(policy: "Policy", asked: int | None) -> int:
+    """By default a response gets at most half of what the model can read."""
+    return asked or min(_NEW_TOKENS, policy.config.max_length // 2)
+
+
+def report_cut_prompts(policy: "Policy", count: int) -> None:
+    if count:
+        limit = policy.config.max_length
+        logger.warning(f"{count:,} prompts lost their middle, to fit {limit:,} tokens with a response.")
 
 
 def chunks(keys: list[Key], samples: int) -> Iterator[list[Key]]:

@@ -21,9 +21,7 @@ def add_columns(parser: argparse.ArgumentParser) -> None:
 
 
 def add_sampling(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--max_new_tokens", type=int, default=64, metavar="N", help="the longest response (default: 64)"
-    )
+    parser.add_argument("--max_new_tokens", type=int, metavar="N", help="the longest response (default: 64)")
     parser.add_argument("--seed", type=int, default=0, help="for the sampling (default: 0)")
 
 

@@ -9,7 +9,13 @@ from hetrlhf.functional.aggregation import (
 from hetrlhf.functional.assignment import fill_empty_clusters, hard_assignment, soft_assignment
 from hetrlhf.functional.diagnostics import concentrability, diversity, label_discrepancy
 from hetrlhf.functional.divergences import divergence, log_divergence
-from hetrlhf.functional.likelihoods import comparison_loss, log_win_probability, ranking_loss, rating_loss
+from hetrlhf.functional.likelihoods import (
+    comparison_loss,
+    log_win_probability,
+    opinion_loss,
+    ranking_loss,
+    rating_loss,
+)
 from hetrlhf.functional.pooling import pool_opinions, pool_rewards
 
 __all__ = [
@@ -26,6 +32,7 @@ __all__ = [
     "label_discrepancy",
     "log_divergence",
     "log_win_probability",
+    "opinion_loss",
     "pool_opinions",
     "pool_rewards",
     "ranking_loss",

@@ -1,4 +1,5 @@
 import json
+import logging
 
 import pytest
 import torch
@@ -130,7 +131,7 @@ def test_diverging_stops_the_run_and_keeps_the_last_good_checkpoint(language, tm
     assert kept["global_step"] == 2 and all(tensor.isfinite().all() for tensor in kept["state_dict"].values())
 
 
-def test_generate_serves_each_rows_annotator_or_the_one_named(two_policies, caplog):
+def test_generate_serves_each_rows_annotator_or_the_one_named(two_policies):
     def first_words(rows, **options):
         return [
             line["response"]
@@ -147,6 +148,27 @@ def test_generate_serves_each_rows_annotator_or_the_one_named(two_policies, capl
     for options in ({}, {"annotator": "nobody"}):
         with pytest.raises(InputError, match=r"name one of the run's 2 members \(0, 1\)"):
             first_words(PROMPTS, **options)
+
+
+def test_a_short_model_leaves_half_its_length_for_the_response(language, caplog, monkeypatch):
+    policy = Policy(BackboneConfig(language, 1, max_length=8))
+    policy.text.stops = []
+    monkeypatch.setattr(logging.getLogger("hetrlhf"), "propagate", True)
+    (line,) = hetrlhf.generate(policy, [{"prompt": "a b c d e f"}])
+    assert len(line["response"].split()) == 4 and "1 prompts lost their middle" in caplog.text
+    with pytest.raises(InputError, match="leaves no room for a prompt"):
+        hetrlhf.generate(policy, PROMPTS, max_new_tokens=8)
+
+
+def test_ppo_holds_out_some_of_very_few_prompts(language, reward_run, tmp_path):
+    prompts = write_rows(tmp_path / "prompts.jsonl", [{"prompt": word} for word in words.WORDS[:10]])
+    settings = {
+        "model__reward__run": reward_run,
+        "model__reward__alpha": 0,
+        "model__rollout__max_new_tokens": 2,
+    }
+    metrics = fit("ppo", language, prompts, tmp_path / "run", **settings).metrics
+    assert (metrics["train_records"], metrics["validation"]["records"]) == (9, 1)
 
 
 def test_best_of_n_is_the_best_under_a_personal_or_an_aggregated_reward(language):
