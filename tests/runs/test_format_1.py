@@ -1,0 +1,60 @@
+"""Folders written when the format was fixed: every later version has to read them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import hetrlhf
+from hetrlhf import InputError
+from tests.fixtures.make import outputs, train_reward
+
+FIXTURES = Path(__file__).parents[1] / "fixtures/format_1"
+EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
+CHECKPOINT = Path("reward/checkpoints/last.ckpt")
+
+
+@pytest.fixture
+def copied(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "copy"))
+
+
+def test_the_runs_give_what_they_gave_and_no_checkpoint_is_read(copied):
+    CHECKPOINT.write_bytes(b"not a checkpoint")
+    for name, values in outputs(Path()).items():
+        torch.testing.assert_close(torch.tensor(values), torch.tensor(EXPECTED[name]), atol=1e-4, rtol=1e-4)
+
+
+def test_the_checkpoint_resumes_to_an_uninterrupted_runs_weights(copied):
+    assert train_reward("reward", epochs=2) == pytest.approx(EXPECTED["after_two_epochs"], abs=1e-4)
+
+
+def test_a_newer_or_cut_checkpoint_is_refused(copied):
+    torch.save(torch.load(CHECKPOINT) | {"format_version": 99}, CHECKPOINT)
+    with pytest.raises(InputError, match=r"version 99.*upgrade"):
+        train_reward("reward", epochs=2)
+    CHECKPOINT.write_bytes(CHECKPOINT.read_bytes()[:1000])
+    with pytest.raises(InputError, match=r"last\.ckpt is damaged"):
+        train_reward("reward", epochs=2)
+
+
+@pytest.mark.parametrize("run", ["reward", "policy"])
+def test_a_newer_run_or_any_cut_or_missing_file_is_refused(run, copied):
+    needed = [path for path in Path(run, "model").rglob("*.*") if path.suffix != ".jinja"]
+    optional = ("generation_config.json", "tokenizer_config.json")
+    for path in (path for path in needed if path.name not in optional):
+        whole = path.read_bytes()
+        for damage in (
+            lambda path=path, whole=whole: path.write_bytes(whole[: len(whole) // 2]),
+            path.unlink,
+        ):
+            damage()
+            with pytest.raises(InputError, match=r"damaged|not a finished run"):
+                hetrlhf.load(run)
+        path.write_bytes(whole)
+    manifest = Path(run, "model/model.json")
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    with pytest.raises(InputError, match=r"version 99.*upgrade"):
+        hetrlhf.export(run, "export")
