@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hetrlhf.models import pretrained
 from hetrlhf.models.policy import REFERENCE, Policy
+from hetrlhf.models.tokens import undated
 from hetrlhf.runs.export_text import chat_template, write_card
 
 BASE_FOLDER = "base"
@@ -59,6 +60,8 @@ def _make_ready_to_sample(policy: Policy) -> None:
     text, tokenizer = policy.text, policy.text.tokenizer
     if tokenizer.chat_template is None:
         tokenizer.chat_template = chat_template(text, ending=tokenizer.eos_token)
+    else:
+        tokenizer.chat_template = undated(tokenizer.get_chat_template())
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     for model in (policy.model, policy.side(REFERENCE)[0]):

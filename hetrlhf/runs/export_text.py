@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from hetrlhf.models.tokens import TextEncoder, to_ids
+from hetrlhf.models.tokens import TextEncoder, to_ids, undated
 
 # The layout that `TextEncoder` gives a conversation when the tokenizer has no template.
 _PLAIN_TURNS = (
@@ -33,7 +33,7 @@ def chat_template(text: TextEncoder, ending: str) -> str:
         turns = _literal(tokenizer.decode(start_ids(text))) + _PLAIN_TURNS
     else:
         # Jinja drops a template's last newline, and whitespace that touches our tags.
-        turns = _literal("") + tokenizer.get_chat_template().removesuffix("\n") + _literal("")
+        turns = _literal("") + undated(tokenizer.get_chat_template()).removesuffix("\n") + _literal("")
     reply = "{% if last_reply is defined %}{{ last_reply }}" + _literal(ending) + "{% endif %}"
     return _SET_REPLY_ASIDE + turns + reply
 

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -23,6 +24,7 @@ TEXTS = [
     ("", "Travel alone."),
     (CHAT, " Rent a sports car."),
 ]
+DATED_TEMPLATE = "{{ strftime_now('%d %b %Y') }}" + tiny.CHAT_TEMPLATE
 PLAIN = {"model__estimator": "plain", "model__optimizer__learning_rate": 1e-2}
 REWARDS = {
     "pooled": ("pooled", "llama", None, {}),
@@ -74,7 +76,9 @@ def rewards(tiny_model, votes, tmp_path_factory):
     folder, runs = tmp_path_factory.mktemp("rewards"), {}
     for name, (config, architecture, member, settings) in REWARDS.items():
         runs[name] = member
-        fit(config, tiny_model(architecture), votes, folder / name, **PLAIN | settings)
+        start = shutil.copytree(tiny_model(architecture), folder / f"{name}_start")
+        (start / "chat_template.jinja").write_text(DATED_TEMPLATE + "\n")
+        fit(config, start, votes, folder / name, **PLAIN | settings)
     untemplated = tiny.build(folder / "backbone", "gpt2", vocab_size=640)
     (untemplated / "chat_template.jinja").unlink()
     ratings = [{"prompt": "p", "response": "x" * n, "size": 50 + n, "odd": n % 2} for n in range(12)]
@@ -157,6 +161,8 @@ def test_a_fresh_process_that_follows_a_policys_card_gets_our_probabilities_and_
         )
         if name == "bf16":
             without_template_or_bos(start)
+        else:
+            (start / "chat_template.jinja").write_text(DATED_TEMPLATE)
         transformers.GenerationConfig(repetition_penalty=5.0).save_pretrained(start)
         run = fit(
             config, start, votes, start / "run", model__optimizer__learning_rate=3e-3, **settings
