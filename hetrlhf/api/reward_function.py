@@ -60,8 +60,8 @@ class RewardFunction:
     def _members(self, annotators: Sequence[Any] | None) -> torch.Tensor:
         if self.member is not None or annotators is None:
             return torch.tensor(POPULATION if self.member is None else self.member)
-        names, known = [identifier(name) for name in annotators], self.model.annotators
-        if not self._warned and (unseen := set(names) - known.keys() - {None}):
+        names, known = [identifier(name) or "" for name in annotators], self.model.annotators
+        if not self._warned and (unseen := set(names) - known.keys() - {""}):
             logger.warning(
                 f"Annotators unseen in training, such as {unseen.pop()!r}, get the population's reward."
             )
