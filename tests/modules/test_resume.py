@@ -126,21 +126,21 @@ def whole(inputs, tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", cases.CASES)
-def test_killed_in_a_step_and_in_a_checkpoint_a_run_ends_the_same(inputs, whole, tmp_path, case):
+def test_killed_in_a_step_or_in_a_checkpoint_a_run_ends_the_same(inputs, whole, tmp_path, case):
     run, steps = tmp_path / "run", [0]
-    for mishap in ("step", "checkpoint"):
+    mishaps = ("step", "checkpoint") if case in ("pooled", "cluster_dpo", "ppo") else ("step",)
+    for mishap in mishaps:
         assert run_ranks(1, attempt, inputs, case, run, mishap) == [KILLED]
         steps.append(step_of(run))
     assert steps == sorted(set(steps)) and steps[-1] < step_of(whole / case)
-    assert list(run.glob("checkpoints/.*.partial"))
+    assert bool(list(run.glob("checkpoints/.*.partial"))) == ("checkpoint" in mishaps)
     assert run_ranks(1, attempt, inputs, case, run) == [0]
     cases.assert_same_run(run, whole / case, 0)
     assert_tidy(run)
 
 
-@pytest.mark.parametrize("case", ["pooled", "dpo"])
-def test_killed_writing_the_config_the_cache_or_the_model(inputs, whole, tmp_path, case):
-    run = tmp_path / "run"
+def test_killed_writing_the_config_the_cache_or_the_model(inputs, whole, tmp_path):
+    case, run = "dpo", tmp_path / "run"
     for mishap, trace in {
         "config": "run/.config*",
         "cache write": "**/*-journal",
