@@ -28,7 +28,7 @@ def worst_quarter(rewards: Tensor, shares: Tensor) -> Tensor:
 
 reward_run, prompts, name, rate, run_dir = sys.argv[1:]
 module = PPO(
-    reward=RewardConfig(reward_run, rule=worst_quarter),
+    reward=RewardConfig(reward_run, rule=worst_quarter, missing_eos_penalty=0),
     rollout=RolloutConfig(samples=8, max_new_tokens=16),
     backbone=BackboneConfig(name),
     optimizer=OptimizerConfig(learning_rate=float(rate)),
