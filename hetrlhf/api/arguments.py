@@ -32,7 +32,5 @@ def flattened(value: Any, name: str = "") -> dict[str, Any]:
     if not isinstance(value, dict):
         return {name.removeprefix(".").replace(".init_args", ""): value}
     return {
-        key: leaf
-        for part, inner in value.items()
-        for key, leaf in flattened(inner, f"{name}.{part}").items()
+        key: leaf for part, inner in value.items() for key, leaf in flattened(inner, f"{name}.{part}").items()
     }

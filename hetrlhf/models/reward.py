@@ -93,7 +93,9 @@ class RewardModel(nn.Module):
         counts = torch.ones(len(self.members))
         if self.member_kind in ("annotator", "cluster"):
             served = torch.tensor(list(self.annotators.values()), dtype=torch.long)
-            counts = served.bincount(minlength=len(self.members)).clamp(min=1)
+            counts = served.bincount(minlength=len(self.members))
+        if self.member_kind == "annotator":
+            counts = counts.clamp(min=1)  # an adapted pooled run's first member may have no named annotator
         return counts / counts.sum()
 
     def anchors(self) -> Tensor:
