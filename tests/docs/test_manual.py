@@ -1,0 +1,72 @@
+import importlib
+import json
+import re
+import runpy
+import shlex
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+from hetrlhf.cli.main import COMMANDS, main
+from hetrlhf.models import pretrained
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# These install the package or run this suite. The installation tests cover the first.
+NOT_RUN = ("bin/test", "bin/setup", "pip", "source")
+
+
+def commands(page):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return [shlex.split(line, comments=True) for line in "".join(blocks).replace("\\\n", "").splitlines()]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+def test_the_commands_run_as_written(page, tiny_model, tmp_path, monkeypatch):
+    """Small random models stand in for those on the hub, and training stops after two steps."""
+    stand_ins = {
+        "HuggingFaceTB/SmolLM2-135M": tiny_model(language_head=True),
+        "sentence-transformers/all-MiniLM-L6-v2": tiny_model("bert"),
+    }
+    load = pretrained.load_pretrained
+    monkeypatch.setattr(
+        pretrained, "load_pretrained", lambda name, *a, **k: load(stand_ins.get(name, name), *a, **k)
+    )
+    monkeypatch.chdir(tmp_path)
+    written = []
+    for program, *arguments in commands(page):
+        if program.endswith("python"):
+            runpy.run_path(str(ROOT / arguments[0]))
+        elif program not in NOT_RUN:
+            assert program in ("hetrlhf", "bin/hetrlhf", "bin/fit")
+            arguments = ["fit"] * (program == "bin/fit") + arguments
+            assert main(arguments + ["--trainer.max_steps=2"] * (arguments[0] == "fit")) == 0
+            written += [path for flag, path in pairwise(arguments) if flag == "--out"]
+    assert len(written) >= 3 and all(Path(path).exists() for path in written)
+    assert json.loads(Path("result/results.json").read_text())["heterogeneous"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
+
+
+def test_the_readme_lists_every_page_and_the_reference_every_command():
+    readme, reference = ((ROOT / page).read_text() for page in ("README.md", "docs/commands.md"))
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+    assert [command for command in COMMANDS if f"`{command} " not in reference] == []
+
+
+def test_the_map_of_the_paper_names_real_code():
+    names = re.findall(r"`([^`]+)`", (ROOT / "docs/paper.md").read_text())
+    for path in (name for name in names if "/" in name):
+        assert (ROOT / "hetrlhf" / path).exists(), path
+    for name in (name for name in names if re.fullmatch(r"(functional|convex|models)(\.\w+)+", name)):
+        module, _, member = name.rpartition(".")
+        assert hasattr(importlib.import_module(f"hetrlhf.{module}"), member), name
