@@ -12,5 +12,6 @@ def find_member(name: str | None, members: Sequence[str], annotators: Mapping[st
         return 0
     if name is None or str(name) not in known:
         listed = ", ".join(members[:5]) + (", ..." if len(members) > 5 else "")
-        raise InputError(f"name one of the run's {len(members):,} members ({listed}), not {name!r}")
+        given = "" if name is None else f", not {name!r}"
+        raise InputError(f"name one of the run's {len(members):,} members ({listed}) or an annotator{given}")
     return known[str(name)]
