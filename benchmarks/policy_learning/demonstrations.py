@@ -97,7 +97,7 @@ def clusters(folder: Path) -> dict[str, Any]:
     planted = np.arange(18) % 3
     rows = votes(THREE_TASTES[planted], 30)
     settings = {"model.backbone.name": planner(PYTHIA, folder, GENTLY), "model.backbone.lora_rank": 16}
-    settings |= {"trainer.max_epochs": 3, "model.preview.prompts": 0}
+    settings |= {"trainer.max_epochs": 2, "model.beta": 1.0, "model.preview.prompts": 0}
     pooled = hetrlhf.load(fit("policy/dpo", rows, folder / "clusters-pooled", settings), None)
     results = {"pooled": outcome(pooled, 0, THREE_TASTES)}
     for seed in range(3):
