@@ -9,7 +9,7 @@ import numpy as np
 
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback
-from hetrlhf.models.members import find_member
+from hetrlhf.models.members import find_member, largest_member
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def audience_of(
         if by_annotator and not feedback.annotators:
             find_member(None, policy["members"], {})
         served = _members_of(rows, policy, annotator, member, "the largest cluster's policy")
-        served[served == ALL_MEMBERS] = np.bincount([*policy["annotators"].values()], minlength=1).argmax()
+        served[served == ALL_MEMBERS] = largest_member(policy["annotators"])
     elif policy and policy["annotators"] and not reward and (annotator, member) != (None, None):
         _members_of(rows, policy, annotator, member, "")  # one person's policy is no other person's
     if reward and several[1]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hetrlhf.api.sampling_options import chunks, report_cut_prompts
 from hetrlhf.feedback.records import Prompt
+from hetrlhf.models.members import largest_member
 from hetrlhf.models.policy import REFERENCE, Policy
 from hetrlhf.models.policy.goal import member_rewards, sample_basis
 from hetrlhf.models.policy.outcomes import log_ratios, sample_figures
@@ -125,7 +126,7 @@ def _serving_policies(policy: Policy, reward: RewardModel) -> list[int]:
     for annotator, member in reward.annotators.items():
         if annotator in policy.annotators and member >= 0:
             votes[member][policy.annotators[annotator]] += 1
-    largest = int(np.bincount([*policy.annotators.values()], minlength=1).argmax())
+    largest = largest_member(policy.annotators)
     by_name = {name: index for index, name in enumerate(policy.members)}
     return [
         own.most_common(1)[0][0] if own else by_name.get(name, largest)

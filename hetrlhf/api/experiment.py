@@ -16,6 +16,7 @@ from hetrlhf.errors import InputError
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import TEST
 from hetrlhf.files import write_json
+from hetrlhf.models.members import EVERYONE
 from hetrlhf.runs.manifest import FORMAT_VERSION
 
 logger = logging.getLogger(__name__)
@@ -113,7 +114,7 @@ def _judged(fit: Fit, reward: Fit, prompts: list[str], posts: list[str], plan: O
         logger.info(f"Judging {fit.folder.name}")
         metrics = evaluate(fit.folder, [{"prompt": text} for text in prompts], reward=reward.folder, **sizes)
         found = {name: metrics[name] for name in ("prompts", "reference", "members")}
-        found |= metrics["policies"]["everyone"] | {"outputs": _likeliest(fit.folder, posts, plan)}
+        found |= metrics["policies"][EVERYONE] | {"outputs": _likeliest(fit.folder, posts, plan)}
         write_json(path, {"asked": asked, "found": found})
     return read_json(path)["found"]
 

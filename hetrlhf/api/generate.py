@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hetrlhf.api.audience import ALL_MEMBERS, audience_of
-from hetrlhf.api.opening import Precision, Run, about_run, open_run
+from hetrlhf.api.opening import Precision, Run, about_run, check_alpha_and_level, open_run
 from hetrlhf.api.sampling_options import (
     PolicyRun,
     check_sampling,
@@ -96,9 +96,6 @@ def _check_choices(
     alpha: float | None,
     level: float | None,
 ) -> None:
-    from hetrlhf.convex.confidence import checked_level
-    from hetrlhf.functional.numerics import checked_alpha
-
     if annotator is not None and member is not None:
         raise InputError("name an annotator or a member, not both")
     if best_of is not None and best_of < 1:
@@ -107,10 +104,7 @@ def _check_choices(
         raise InputError(
             "best_of, alpha and pessimism choose among samples, so they need a reward run (--reward)"
         )
-    if alpha is not None:
-        checked_alpha(alpha)
-    if level is not None:
-        checked_level(level)
+    check_alpha_and_level(alpha, level)
 
 
 def _goals(

@@ -27,6 +27,16 @@ def about_run(run: Any, expected: Literal["reward", "policy"] | None = "reward")
     return vars(run) | {"type": kind}
 
 
+def check_alpha_and_level(alpha: float | None, level: float | None) -> None:
+    from hetrlhf.convex.confidence import checked_level
+    from hetrlhf.functional.numerics import checked_alpha
+
+    if alpha is not None:
+        checked_alpha(alpha)
+    if level is not None:
+        checked_level(level)
+
+
 def open_run(run: Run, precision: Precision | None = "fp32", cached: bool = True) -> "RewardModel":
     """A reward run's model, or one that is already loaded. `cached` is for texts that may come again."""
     about_run(run)  # a wrong folder is refused before the slow imports
@@ -36,7 +46,7 @@ def open_run(run: Run, precision: Precision | None = "fp32", cached: bool = True
 
     model = load(run, precision)
     if not cached:
-        model.backbone.config.cache_gb = model.backbone.text.cache_gb = 0
+        model.backbone.skip_caches()
     return model
 
 

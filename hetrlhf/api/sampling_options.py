@@ -40,7 +40,7 @@ def open_policy(run: PolicyRun, precision: Precision | None) -> "Policy":
 
     if is_run(run):
         policy = load(run, precision)
-        policy.config.cache_gb = policy.text.cache_gb = 0  # no sample is ever seen again
+        policy.skip_caches()
         return policy
     return Policy(BackboneConfig(str(run), frozen=1, max_length=_PLAIN_MODEL_LENGTH, cache_gb=0)).place(
         precision

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hetrlhf.api.encoding import represent
-from hetrlhf.api.opening import Precision, Run, open_run, report_reading
+from hetrlhf.api.opening import Precision, Run, check_alpha_and_level, open_run, report_reading
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import ANONYMOUS, Feedback
 from hetrlhf.feedback.sources import Source
@@ -39,7 +39,7 @@ def score(
     require_output_file(out, data)
     feedback = read_feedback(data, columns, responses_only=True)
     require_kind(feedback, ("comparisons", "demonstrations"), "score")
-    _check_settings(alpha, interval)
+    check_alpha_and_level(alpha, interval)
     model = open_run(run, precision)
     if alpha is not None:  # nobody is unseen when no row's annotator is used
         feedback = replace(feedback, annotator=np.full(len(feedback), ANONYMOUS))
@@ -49,16 +49,6 @@ def score(
     if out is not None:
         write_json_lines(out, rows)
     return rows
-
-
-def _check_settings(alpha: float | None, level: float | None) -> None:
-    from hetrlhf.convex.confidence import checked_level
-    from hetrlhf.functional.numerics import checked_alpha
-
-    if alpha is not None:
-        checked_alpha(alpha)
-    if level is not None:
-        checked_level(level)
 
 
 def _fields(

@@ -15,7 +15,8 @@ from hetrlhf.models.bayesian.laplace import MemberLikelihoods
 from hetrlhf.models.bayesian.pairs import Pairs
 from hetrlhf.models.clustering import ClusteredHead
 from hetrlhf.models.head import POPULATION, Head, Representation
-from hetrlhf.models.reward import EVERYONE, RewardModel
+from hetrlhf.models.members import EVERYONE
+from hetrlhf.models.reward import RewardModel
 
 _UNSEEN_DIRECTIONS = 0.1  # their variance in all, as a share of the members' mean squared weights
 _DISSENT_COMPONENTS = 32

@@ -122,6 +122,10 @@ class PackedModel(nn.Module):
         weights = (p for p in self.passes.model.parameters() if not p.requires_grad and p not in above)
         return self._cache_of(self.depth, weights, self.passes.dtype)
 
+    def skip_caches(self) -> None:
+        """For a model just loaded that will only see samples, which never come again."""
+        self.config.cache_gb = self.text.cache_gb = 0
+
     def name_caches(self) -> None:
         """A cache is named by whole weights, and on first use. This is for when that would be too late."""
         _ = self.cache

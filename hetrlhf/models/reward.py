@@ -16,10 +16,9 @@ from hetrlhf.models.backbone import Backbone
 from hetrlhf.models.bayesian import BayesianHead
 from hetrlhf.models.evidence import Curvature, Evidence
 from hetrlhf.models.head import POPULATION, Head, Representation
-from hetrlhf.models.members import find_member
+from hetrlhf.models.members import EVERYONE, find_member
 
 MemberKind = Literal["population", "annotator", "cluster", "axis"]
-EVERYONE = "everyone"
 
 
 class RewardModel(nn.Module):

@@ -105,7 +105,7 @@ class FeedbackModule(StepInParts):
     def add_judge(self, run: str) -> RewardModel:
         """Load a reward run into `judges`."""
         judge = load(run, "fp32", "cpu", self.backbone_config.trust_remote_code)
-        judge.backbone.config.cache_gb = judge.backbone.text.cache_gb = 0  # no sample is ever seen again
+        judge.backbone.skip_caches()
         self.judges.append(judge)
         return judge
 

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from hetrlhf.models import pretrained
 from hetrlhf.models.cache import StateCache
 from hetrlhf.models.config import BackboneConfig
-from hetrlhf.models.members import find_member
+from hetrlhf.models.members import EVERYONE, find_member
 from hetrlhf.models.packed_model import Job, PackedModel
 from hetrlhf.models.packing import Pack
 from hetrlhf.models.passes import Passes
@@ -57,7 +57,7 @@ class Policy(PackedModel):
     def __init__(
         self,
         config: BackboneConfig,
-        members: Sequence[str] = ("everyone",),
+        members: Sequence[str] = (EVERYONE,),
         annotators: dict[str, int] | None = None,
         temperature: float = 1.0,
     ) -> None:

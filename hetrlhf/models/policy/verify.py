@@ -34,8 +34,6 @@ def require_plain_language_model(model: Any, passes: Passes, name: str) -> None:
 @torch.no_grad()
 def faithful_dtype(model: Any, tokenizer: Any, wanted: torch.dtype) -> torch.dtype:
     """`wanted`, unless multiplying in it would make this float32 model a different policy."""
-    if wanted == torch.float32:
-        return wanted
     ids = tokenizer(_PROBE, return_tensors="pt")["input_ids"][:, :32].to(model.device)
     exact = model(input_ids=ids).logits[0].log_softmax(-1)
     with torch.autocast(ids.device.type, wanted, cache_enabled=False):

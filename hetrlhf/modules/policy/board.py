@@ -18,7 +18,7 @@ _SHOWN_PROMPT = 400
 
 
 class Tally:
-    """Sums and counts by name. A name with slashes becomes nested keys."""
+    """Sums and counts by name."""
 
     def __init__(self) -> None:
         self.records = 0

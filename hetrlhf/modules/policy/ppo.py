@@ -12,6 +12,7 @@ from hetrlhf.data.loader import Batch
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import TRAIN, Feedback
 from hetrlhf.functional import ppo
+from hetrlhf.models.members import EVERYONE
 from hetrlhf.models.policy import Policy
 from hetrlhf.models.policy.goal import Goal, alpha_rule, member_rewards
 from hetrlhf.models.policy.outcomes import sample_figures
@@ -63,7 +64,7 @@ class PPO(PolicyModule):
         judge = self.add_judge(self.reward.run or "")
         rule = self.reward.rule or alpha_rule(float(self.reward.alpha or 0))
         goals = [Goal(judge, member, rule, self.reward.pessimism) for member in self._followed]
-        names = ["everyone" if member is None else judge.members[member] for member in self._followed]
+        names = [EVERYONE if member is None else judge.members[member] for member in self._followed]
         place = {member: index for index, member in enumerate(self._followed)}
         served = {name: place[member] for name, member in judge.annotators.items() if member in place}
         self.policy = Policy(self.source_config(), names, served, self.rollout.temperature)
