@@ -66,7 +66,7 @@ def read_feedback(
         feedback = feedback.noting(f"{empty:,} distinct responses are empty; they are read as empty text.")
     if feedback.annotators and (anonymous := (feedback.annotator == ANONYMOUS).sum()):
         feedback = feedback.noting(f"{anonymous:,} rows name no annotator; they stand for the population.")
-    for column in sorted(rows.unread):
+    for column in feedback.unread:
         feedback = feedback.noting(f"The '{column}' column is not used: every response counts alike.")
     if feedback.axes:
         feedback = feedback.noting(f"Rated axes: {', '.join(feedback.axes)}.")
@@ -179,6 +179,7 @@ class _Rows:
             values=values,
             rows=np.broadcast_to(np.arange(len(values))[:, None], arrays["items"].shape),
             axes=names if rated else [],
+            unread=tuple(sorted(self.unread)),
             source=source,
             **arrays,
         )

@@ -45,6 +45,8 @@ class Feedback:
     split: np.ndarray  # [records] UNSPLIT, TRAIN, VALIDATION or TEST
     rows: np.ndarray  # [records, width] the position in the input of each item's row, or PADDING
     axes: list[str] = field(default_factory=list)
+    unread: tuple[str, ...] = ()
+    """The columns of ranks or probabilities that were ignored, in reading responses only."""
     source: str = "the data"
     notes: tuple[str, ...] = ()
     """What the user should be told about how the table was read, split or thinned."""

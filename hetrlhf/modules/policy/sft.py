@@ -20,12 +20,11 @@ class SFT(OfflinePolicy):
 
     def check(self, feedback: Feedback) -> None:
         super().check(feedback)
-        for column in ("rank", "probability"):
-            if any(f"'{column}' column is not used" in note for note in feedback.notes):
-                raise InputError(
-                    f"{feedback.source}: SFT would learn every response, whatever its '{column}'; keep the "
-                    "rows to learn from, and drop that column"
-                )
+        if feedback.unread:
+            raise InputError(
+                f"{feedback.source}: SFT would learn every response, whatever its '{feedback.unread[0]}'; "
+                "keep the rows to learn from, and drop that column"
+            )
 
     def build(self, data: FeedbackDataModule) -> None:
         feedback = data.feedback
