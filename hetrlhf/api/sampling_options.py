@@ -36,15 +36,16 @@ def open_policy(run: PolicyRun, precision: Precision | None) -> "Policy":
     if not isinstance(run, str | Path):
         return run
     from hetrlhf.models.policy import Policy
-    from hetrlhf.runs.folder import load
+    from hetrlhf.runs.folder import load, trusts_remote_code
 
     if is_run(run):
         policy = load(run, precision)
         policy.skip_caches()
         return policy
-    return Policy(BackboneConfig(str(run), frozen=1, max_length=_PLAIN_MODEL_LENGTH, cache_gb=0)).place(
-        precision
+    config = BackboneConfig(
+        str(run), frozen=1, max_length=_PLAIN_MODEL_LENGTH, cache_gb=0, trust_remote_code=trusts_remote_code()
     )
+    return Policy(config).place(precision)
 
 
 def new_tokens_for(policy: "Policy", asked: int | None) -> int:

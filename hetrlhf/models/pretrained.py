@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,31 +22,36 @@ def load_pretrained(name: str, language_head: bool = False, trusted: bool = Fals
     try:
         with _quiet():
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusted)
-            if config.is_encoder_decoder:
-                raise ValueError("encoder-decoder models are not supported; use a causal model or an encoder")
-            if config.get_text_config() is not config:
-                raise ValueError(
-                    "it reads more than text; save its language model alone, and name that folder"
-                )
-            # Dropout would make the cached, the packed and the scored pass three different models.
-            for setting, value in config.to_dict().items():
-                if "drop" in setting and isinstance(value, float):
-                    setattr(config, setting, 0.0)
-            config.use_cache = False
-            config._attn_implementation = None  # a config may name a kernel to download
+            _require_supported(config)
+            _make_repeatable(config)
             model, loading = loader.from_pretrained(
                 name, config=config, dtype=torch.float32, trust_remote_code=trusted, output_loading_info=True
             )
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trusted)
+            # Given no files, transformers makes a tokenizer that knows no word.
+            if tokenizer.vocab_size <= len(tokenizer.all_special_ids) + 1:
+                raise ValueError("its tokenizer's files are missing")
+            if getattr(model, "peft_config", None):
+                raise ValueError("it comes with a peft adapter; merge that in, and name the merged folder")
     except Exception as error:  # the hub, safetensors and tokenizers each raise their own kinds
         cause = str(error).strip().partition("\n")[0]
         if "trust_remote_code" in str(error):
             cause = (
-                "it needs code of its own; if you trust that, pass --model.backbone.trust_remote_code true"
+                "it needs code of its own; if you trust that, pass --model.backbone.trust_remote_code true "
+                "(to generate, set HETRLHF_TRUST_REMOTE_CODE=1)"
             )
         raise InputError(f"backbone {name}: cannot be loaded: {cause}") from None
     if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler")):
         raise InputError(f"backbone {name}: {len(missing)} weights are missing, such as {missing[0]}")
+    for key in loading["missing_keys"]:  # never read, but random ones would rename the cache at each load
+        nn.init.zeros_(model.get_parameter(key))
+    if language_head:
+        # A checkpoint that holds two different matrices is left untied, whatever its config says.
+        if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+            model.config.tie_word_embeddings = False
+        # Only the stop tokens are used, and transformers may refuse to save the other settings.
+        stops = model.generation_config.eos_token_id
+        model.generation_config = transformers.GenerationConfig(eos_token_id=stops)
     return model, tokenizer
 
 
@@ -54,6 +59,9 @@ def longest_input(model: Any, tokenizer: Any) -> int:
     # RoBERTa and its kin count positions from just past the padding token's id.
     unused = getattr(getattr(model, "embeddings", None), "padding_idx", None)
     positions = getattr(model.config, "max_position_embeddings", math.inf)
+    rope = getattr(model.config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # one longer text changes the frequencies of its whole pass
+        positions = rope["original_max_position_embeddings"]
     return int(min(positions - (0 if unused is None else unused + 1), tokenizer.model_max_length))
 
 
@@ -64,10 +72,7 @@ def freeze(model: Any, layers: list[nn.Module], share: float, lora_rank: int, ad
     depth = math.floor(share * len(layers) + 1e-9)
     model.requires_grad_(share < 1)
     if 0 < share < 1:
-        lowest_trained = next(layers[depth].parameters())
-        for parameter in model.parameters():
-            if parameter is lowest_trained:
-                break
+        for parameter in set(model.parameters()) - _used_only_by(model, layers[depth:]):
             parameter.requires_grad_(False)
     if getattr(model, "pooler", None) is not None:
         model.pooler.requires_grad_(False)
@@ -138,6 +143,48 @@ def save_pretrained(model: Any, tokenizer: Any, folder: Path, adapter: int | Non
     tokenizer.save_pretrained(folder)
 
 
+def _require_supported(config: Any) -> None:
+    if config.is_encoder_decoder:
+        raise ValueError("encoder-decoder models are not supported; use a causal model or an encoder")
+    if config.get_text_config() is not config:
+        raise ValueError("it reads more than text; save its language model alone, and name that folder")
+    # transformers reads the weights of a method that it does not know as plain numbers.
+    if getattr(config, "quantization_config", None):
+        raise ValueError("it is quantised; name the model that it was made from")
+
+
+def _make_repeatable(config: Any) -> None:
+    """Noise in training would make the cached, the packed and the scored pass three different models."""
+    # PhiMoE's router uses its jitter as a threshold, outside training too.
+    noises = ("drop",) if config.model_type == "phimoe" else ("drop", "jitter")
+    for setting, value in config.to_dict().items():
+        if any(noise in setting for noise in noises) and isinstance(value, float):
+            setattr(config, setting, 0.0)
+    config.use_cache = False
+    # A config may name a kernel to download; and SDPA, where it is allowed, ignores a soft cap.
+    config._attn_implementation = "eager" if getattr(config, "attn_logit_softcapping", None) else None
+    config._experts_implementation = None
+
+
+@torch.no_grad()
+def _used_only_by(model: Any, top: list[nn.Module]) -> set[nn.Parameter]:
+    """The weights of the `top` layers and of what runs after them.
+
+    It takes a pass to tell: MPNet and DeBERTa list position weights last, and use them in every layer.
+    """
+    called: list[nn.Module] = []
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(lambda module, _: called.append(module)))
+        model(input_ids=torch.tensor([[5, 6]]))
+    first = called.index(top[0])
+    below, above = (
+        {weight for module in part for weight in module.parameters(recurse=False)}
+        for part in (called[:first], called[first:])
+    )
+    return above.union(*(layer.parameters() for layer in top)) - below
+
+
 def _add_lora(model: Any, layers: list[nn.Module], rank: int, adapters: int) -> None:
     import peft
 
@@ -150,8 +197,11 @@ def _add_lora(model: Any, layers: list[nn.Module], rank: int, adapters: int) -> 
     )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Already found a `peft_config`")
-        for index in range(adapters):
-            peft.inject_adapter_in_model(config, model, adapter_name(index))
+        try:
+            for index in range(adapters):
+                peft.inject_adapter_in_model(config, model, adapter_name(index))
+        except ValueError as error:
+            raise InputError(f"peft cannot put LoRA adapters in this model: {error}") from None
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(".lora_" in name)
     select_adapter(model, 0)
