@@ -3,12 +3,10 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from hetrlhf.api.encoding import represent
-from hetrlhf.api.opening import Precision, Run, about_run, open_run
+from hetrlhf.api.opening import Precision, Run, open_run, require_preferences
 from hetrlhf.api.training_rows import read_preferences, without
-from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import ANONYMOUS
 from hetrlhf.feedback.sources import Source
 from hetrlhf.files import atomic, require_unused
@@ -46,7 +44,7 @@ def adapt(
 
     for note in feedback.notes:
         logger.warning(note)
-    adapted = with_newcomers(model, represent(model.backbone, feedback), feedback)
+    adapted = with_newcomers(model, model.backbone.represent(feedback), feedback)
     logger.info(f"Added {len(feedback.annotators):,} annotators from {len(feedback):,} records.")
     alike = len(feedback.annotators) - (len(adapted.members) - len(model.members))
     if alike and model.member_kind != "cluster":
@@ -57,14 +55,3 @@ def adapt(
         with atomic(out) as folder:
             save(adapted, folder)
     return adapted
-
-
-def require_preferences(run: Run, command: str) -> dict[str, Any]:
-    """What the run says of itself, without loading it. It must have learned preferences, not ratings."""
-    about = about_run(run)
-    if about["member_kind"] == "axis":
-        raise InputError(
-            f"{run if isinstance(run, str | Path) else 'the model'}: its members are rated axes, so there is "
-            f"nothing to {command} for one annotator; use a run of comparisons or rankings"
-        )
-    return about

@@ -5,9 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hetrlhf.api.adapt import require_preferences
-from hetrlhf.api.encoding import represent
-from hetrlhf.api.opening import Precision, Run, open_run
+from hetrlhf.api.opening import Precision, Run, open_run, require_preferences
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import as_written
@@ -56,7 +54,7 @@ def ask(
     member = model.annotators.get(annotator, POPULATION)
     if member == POPULATION:
         logger.info(f"{annotator!r} is new to this run, so the questions suit a typical newcomer.")
-    representation = represent(model.backbone, feedback)
+    representation = model.backbone.represent(feedback)
     with torch.no_grad():
         basis = logistic_basis(model.head, representation)
         chosen, worth = choose_questions(basis, pairs, *belief(model, member), n)

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from hetrlhf.analysis.attributes import read_attributes
-from hetrlhf.api.encoding import represent
 from hetrlhf.api.opening import Precision
 from hetrlhf.api.training_rows import read_preferences
 from hetrlhf.errors import InputError
@@ -54,9 +53,10 @@ def compare(
 
     encoder = _frozen_backbone(str(backbone), pooling, precision)
     notes = [*feedback.notes, *(about.notes if about else ())]
+    representation = encoder.represent(feedback, notes.append)
     for note in notes:
         logger.info(note)
-    study = run_study(represent(encoder, feedback, notes), feedback, seed)
+    study = run_study(representation, feedback, seed)
     results = study.results() | {"data": feedback.source, "backbone": str(backbone), "seed": seed}
     results |= findings(study, about) | {"notes": notes}
     if out is not None:

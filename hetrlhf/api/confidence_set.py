@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal, get_args
 
-from hetrlhf.api.opening import Run, open_run
+from hetrlhf.api.opening import Run, about_run, open_run
 from hetrlhf.convex.confidence import ConfidenceSet, checked_level, fit_likelihood_ratio_set, paper_ellipsoid
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.read import read_feedback, require_kind
@@ -47,12 +47,13 @@ def confidence_set(
         model = open_run(run)
         return member_ellipsoid(model, model.member_index(member), level, bound)
 
-    feedback = read_feedback(data, columns)
-    model = open_run(run)
-    index, rated = model.member_index(member), model.member_kind == "axis"
+    feedback, about = read_feedback(data, columns), about_run(run)
+    rated = about["member_kind"] == "axis"
     require_kind(feedback, ["ratings"] if rated else ["comparisons", "rankings"], "this run's confidence set")
-    if missing := rated and set(model.members) - set(feedback.axes):
+    if missing := rated and set(about["members"]) - set(feedback.axes):
         raise InputError(f"{feedback.source}: the run's axes {sorted(missing)} are missing")
+    model = open_run(run)
+    index = model.member_index(member)
     own = rated or len(model.members) == 1 or model.member_of(feedback).numpy() == index
     feedback = feedback.select(((feedback.split == TRAIN) | (feedback.split == UNSPLIT)) & own).compact()
     if not len(feedback):

@@ -1,12 +1,12 @@
 """`hetrlhf.evaluate`."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from hetrlhf.api.encoding import represent
 from hetrlhf.api.opening import Precision, Run, about_run, open_run, report_reading
 from hetrlhf.api.sampling_options import PolicyRun, check_sampling, new_tokens_for, open_policy
 from hetrlhf.errors import InputError
@@ -14,6 +14,8 @@ from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import SPLIT_NAMES, Feedback
 from hetrlhf.feedback.sources import Source
 from hetrlhf.files import require_output_file, write_json
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -46,6 +48,8 @@ def evaluate(
     else:
         check_sampling(samples, max_new_tokens, None, seed)
         split, feedback = _rows_of(read_feedback(data, columns, responses_only=True), split)
+        for note in feedback.notes:
+            logger.info(note)
         judge = None if reward is None else open_run(reward, precision, cached=False)
         from hetrlhf.api.evaluate_policy import policy_metrics
 
@@ -66,7 +70,7 @@ def _of_reward(
     columns: Mapping[str, str] | None,
     precision: Precision,
 ) -> dict[str, Any]:
-    axes = about.get("members") if about.get("member_kind") == "axis" else None
+    axes = about["members"] if about["member_kind"] == "axis" else None
     feedback = read_feedback(data, columns, axes=axes)
     require_kind(
         feedback, ("comparisons", "rankings", *(("ratings",) if axes else ())), "evaluating this run"
@@ -79,7 +83,7 @@ def _of_reward(
 
     unseen = report_reading(model, feedback)
     metric = metric_for(feedback)
-    measure(metric, model.head, represent(model.backbone, feedback), feedback, model.member_lookup(feedback))
+    measure(metric, model.head, model.backbone.represent(feedback), feedback, model.member_lookup(feedback))
     return {"split": split, "unseen_annotator_rows": unseen} | metric.compute()
 
 

@@ -27,6 +27,17 @@ def about_run(run: Any, expected: Literal["reward", "policy"] | None = "reward")
     return vars(run) | {"type": kind}
 
 
+def require_preferences(run: Run, command: str) -> dict[str, Any]:
+    """`about_run`, for a run that has learned preferences and not ratings."""
+    about = about_run(run)
+    if about["member_kind"] == "axis":
+        raise InputError(
+            f"this run's members are rated axes, so there is nothing to {command} for one annotator; "
+            "use a run of comparisons or rankings"
+        )
+    return about
+
+
 def check_alpha_and_level(alpha: float | None, level: float | None) -> None:
     from hetrlhf.convex.confidence import checked_level
     from hetrlhf.functional.numerics import checked_alpha

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hetrlhf import convex
-from hetrlhf.api.opening import Run, open_run
-from hetrlhf.convex.confidence import ConfidenceSet, checked_level
+from hetrlhf.api.opening import Run, check_alpha_and_level, open_run
+from hetrlhf.convex.confidence import ConfidenceSet
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import group_indices
@@ -54,7 +54,7 @@ def pessimistic_policy(
     """
     if sum(given is not None for given in (member, alpha, confidence)) > 1:
         raise InputError("give only one of member, alpha and confidence")
-    checked_level(level)
+    check_alpha_and_level(alpha, level)
     feedback = read_feedback(candidates, columns, responses_only=True)
     require_kind(feedback, ["demonstrations"], "a pessimistic policy")
     grid = _Grid(group_indices(feedback.prompt))

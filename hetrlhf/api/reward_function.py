@@ -49,10 +49,8 @@ class RewardFunction:
         """A reward for each prompt and completion, which are text or lists of chat messages."""
         rows = [{"prompt": p, "response": c} for p, c in zip(prompts, completions, strict=True)]
         feedback = read_feedback(rows)
-        representation, items = (
-            self.model.backbone.represent(feedback),
-            torch.from_numpy(feedback.items[:, 0]),
-        )
+        representation = self.model.backbone.represent(feedback, logger.debug)  # or each step would warn
+        items = torch.from_numpy(feedback.items[:, 0])
         if self.aggregated is not None:
             return self.aggregated(representation)[items].tolist()
         return self.model.head(representation, items, self._members(columns.get("annotator"))).tolist()

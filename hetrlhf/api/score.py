@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hetrlhf.api.encoding import represent
 from hetrlhf.api.opening import Precision, Run, check_alpha_and_level, open_run, report_reading
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import ANONYMOUS, Feedback
@@ -59,7 +58,7 @@ def _fields(
     from hetrlhf.functional.likelihoods import log_win_probability
     from hetrlhf.models.uncertainty import reward_intervals
 
-    representation = represent(model.backbone, feedback)
+    representation = model.backbone.represent(feedback)
     items, member = torch.from_numpy(feedback.items), model.member_of(feedback)
     compared = feedback.kind == "comparisons"
     if compared:

@@ -1,6 +1,7 @@
 """From items to feature vectors, doing each piece of work once."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -21,9 +22,11 @@ from hetrlhf.models.overlap import word_overlap
 from hetrlhf.models.packed_model import Job, PackedModel, fastest_dtype
 from hetrlhf.models.packing import Pack
 from hetrlhf.models.passes import Passes
-from hetrlhf.models.tokens import TextEncoder, Tokens
+from hetrlhf.models.tokens import TextEncoder, Tokens, truncated_records
 
 __all__ = ["Backbone", "BackboneConfig", "describe", "fastest_dtype"]
+
+logger = logging.getLogger(__name__)
 
 
 def describe(feedback: Feedback, features: Tensor) -> Representation:
@@ -88,9 +91,12 @@ class Backbone(PackedModel):
         return torch.stack(rows) if rows else torch.zeros(0, self.width, device=device)
 
     @torch.no_grad()
-    def represent(self, feedback: Feedback) -> Representation:
-        """A row for each item of `feedback`, on the CPU."""
-        return describe(feedback, self(self.text.encode(feedback), progress=True).cpu())
+    def represent(self, feedback: Feedback, report: Callable[[str], None] = logger.warning) -> Representation:
+        """A row for each item of `feedback`, on the CPU. `report` is told if texts were cut to length."""
+        tokens = self.text.encode(feedback)
+        if cut := truncated_records(feedback, tokens):
+            report(f"{cut:,} records have a text cut to {self.config.max_length:,} tokens.")
+        return describe(feedback, self(tokens, progress=True).cpu())
 
     def _pooled(self, passes: Passes, pack: Pack, trunk: Tensor | None) -> Tensor:
         spans = pack.response_spans

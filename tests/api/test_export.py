@@ -169,7 +169,7 @@ def test_a_fresh_process_that_follows_a_policys_card_gets_our_probabilities_and_
         ).run_dir
         policy = hetrlhf.load(run)
         items = policy.text.encode(read_feedback([{"prompt": p, "response": r} for p, r in TEXTS]))
-        ours = policy(items, policy.member_index(member)).sum((1, 2))
+        ours = policy(items, int(member or 0)).sum((1, 2))
         assert (ours - policy(items, -1).sum((1, 2))).abs().max() > 0.05, (
             "it should differ from its reference"
         )

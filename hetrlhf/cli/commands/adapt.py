@@ -14,7 +14,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from hetrlhf.api.adapt import adapt
 
-    model = adapt(
-        arguments.run, arguments.data, arguments.out, columns=arguments.columns, precision=arguments.precision
-    )
+    model = adapt(**options.given(arguments))
     print(f"Wrote {arguments.out}, a run of {len(model.annotators):,} annotators.")

@@ -16,8 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from hetrlhf.api.ask import ask
 
-    given = (arguments.run, arguments.data, arguments.annotator, arguments.n, arguments.out)
-    rows = ask(*given, columns=arguments.columns, precision=arguments.precision)
+    rows = ask(**options.given(arguments))
     print(
         f"Wrote {len(rows):,} pairs to {arguments.out}. Add a `choice` (a, b or tie) to each, then `adapt`."
     )

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from hetrlhf.api.evaluate import evaluate
 
-    metrics = evaluate(**{name: value for name, value in vars(arguments).items() if name != "command"})
+    metrics = evaluate(**options.given(arguments))
     if "policies" in metrics:
         print(
             f"On {metrics['prompts']:,} prompts ({metrics['split']} rows), {arguments.samples} samples each:"

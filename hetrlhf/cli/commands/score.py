@@ -28,13 +28,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from hetrlhf.api.score import score
 
-    rows = score(
-        arguments.run,
-        arguments.data,
-        arguments.out,
-        alpha=arguments.alpha,
-        interval=arguments.interval,
-        columns=arguments.columns,
-        precision=arguments.precision,
-    )
+    rows = score(**options.given(arguments))
     print(f"Scored {len(rows):,} rows into {arguments.out}.")

@@ -1,5 +1,6 @@
 """What a policy is after: one member's reward or an aggregate, hopeful or pessimistic."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -13,6 +14,8 @@ from hetrlhf.functional.aggregation import aggregate_rewards
 from hetrlhf.models.head import POPULATION
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.models.uncertainty import member_ellipsoid
+
+logger = logging.getLogger(__name__)
 
 Rule = Callable[[Tensor, Tensor], Tensor]
 """From anchored rewards [..., members] and the members' weights [members] to one reward [...]."""
@@ -46,7 +49,8 @@ def sample_basis(reward: RewardModel, prompts: Sequence[Prompt], texts: list[str
         split=np.full(len(texts), UNSPLIT),
         rows=records[:, None],
     )
-    return reward.anchored_basis(reward.backbone.represent(feedback)).unflatten(0, (len(prompts), -1))
+    representation = reward.backbone.represent(feedback, logger.debug)  # or each rollout would warn
+    return reward.anchored_basis(representation).unflatten(0, (len(prompts), -1))
 
 
 def member_rewards(reward: RewardModel, basis: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from hetrlhf.models import pretrained
 from hetrlhf.models.cache import StateCache
 from hetrlhf.models.config import BackboneConfig
-from hetrlhf.models.members import EVERYONE, find_member
+from hetrlhf.models.members import EVERYONE
 from hetrlhf.models.packed_model import Job, PackedModel
 from hetrlhf.models.packing import Pack
 from hetrlhf.models.passes import Passes
@@ -79,10 +79,6 @@ class Policy(PackedModel):
             self._freeze_a_twin()
         self.trunks: dict[tuple[Tokens, ...], Tensor | None] | None = None
         """If set, trunks are kept here and not on disk: for samples, which no later run will see."""
-
-    def member_index(self, name: str | None) -> int:
-        """The policy of this name, or the one that serves this annotator; None in a one-policy run."""
-        return find_member(name, self.members, self.annotators)
 
     @property
     def sides(self) -> list[Passes]:
