@@ -73,7 +73,7 @@ def counting_reward(backbone, tastes, kind="annotator", annotators=None):
     """A reward model whose values are known exactly."""
     from hetrlhf.models.backbone import describe
 
-    def represent(feedback):
+    def represent(feedback, report=None):
         counts = [[text.split().count(word) for word in WORDS] for text in feedback.responses]
         return describe(feedback, torch.tensor(counts, dtype=torch.float32))
 
