@@ -35,6 +35,8 @@ def audience_of(
     several = [about is not None and len(about["members"]) > 1 for about in (policy, reward)]
     if member is not None and all(several):
         raise InputError("both runs have members, so a member's name is ambiguous; name an annotator instead")
+    if not (policy or reward) and (annotator, member) != (None, None):
+        raise InputError("to serve an annotator or a member takes a policy run, or a reward run and no alpha")
     by_annotator = any(several) and annotator is None and member is None
     rows = _rows_to_answer(feedback, by_annotator)
     served, followed = np.zeros(len(rows), int), np.full(len(rows), ALL_MEMBERS)
@@ -71,10 +73,9 @@ def _members_of(
         if strangers := (lookup[rows.annotator] == ALL_MEMBERS).sum():
             logger.warning(f"{strangers:,} rows have no annotator seen in training; they get {fallback}.")
         return lookup[rows.annotator]
-    # Annotators come first: one may well be called 0, as a cluster is.
-    if annotator is not None and str(annotator) in known:
-        return np.full(len(rows), known[str(annotator)])
-    found = find_member(member if annotator is None else annotator, about["members"], known)
-    if annotator is not None:
-        logger.warning(f"No annotator is called {annotator!r}; serving the cluster or axis of that name.")
-    return np.full(len(rows), found)
+    if annotator is None:  # there is an option for each, so a cluster's name needs no prefix
+        named = str(member) in about["members"]
+        return np.full(len(rows), find_member(member, about["members"], {} if named else known))
+    if str(annotator) not in known:
+        raise InputError(f"the run has no annotator {annotator!r}; a cluster or an axis is named by --member")
+    return np.full(len(rows), known[str(annotator)])

@@ -13,6 +13,7 @@ def export(run: str | Path, out: str | Path, *, member: str | None = None, adapt
 
     A reward becomes a sequence classifier. A policy becomes a causal language model or, with `adapter`, a
     peft adapter. `member` is an annotator, a cluster or an axis, and is needed where the run has several.
+    A name that could be either is written `cluster:1` or `annotator:1`.
     """
     manifest, out = read_manifest(run, expected=None), Path(out)
     require_unused(out)

@@ -10,15 +10,28 @@ EVERYONE = "everyone"
 
 
 def find_member(name: str | None, members: Sequence[str], annotators: Mapping[str, int]) -> int:
-    """The member of this name, or the one that serves this annotator; None in a one-member run."""
-    known = dict(annotators) | {member: index for index, member in enumerate(members)}
+    """The member of this name, or the one that serves this annotator; None in a one-member run.
+
+    Where a cluster and another cluster's annotator share a name, `cluster:1` and `annotator:1` say which.
+    """
     if name is None and len(members) == 1:
         return 0
-    if name is None or str(name) not in known:
-        listed = ", ".join(members[:5]) + (", ..." if len(members) > 5 else "")
-        given = "" if name is None else f", not {name!r}"
-        raise InputError(f"name one of the run's {len(members):,} members ({listed}) or an annotator{given}")
-    return known[str(name)]
+    own = {member: index for index, member in enumerate(members)}
+    served = {annotator: index for annotator, index in annotators.items() if index >= 0}  # no axis serves one
+    written = "" if name is None else str(name)
+    if found := {known[written] for known in (own, served) if written in known}:
+        if len(found) == 1:
+            return found.pop()
+        raise InputError(
+            f"{written!r} is both a cluster and an annotator in cluster {members[served[written]]}; "
+            f"write cluster:{written} or annotator:{written}"
+        )
+    kind, _, rest = written.partition(":")
+    if rest in (known := {"cluster": own, "annotator": served}.get(kind, {})):
+        return known[rest]
+    listed = ", ".join(members[:5]) + (", ..." if len(members) > 5 else "")
+    given = "" if name is None else f", not {name!r}"
+    raise InputError(f"name one of the run's {len(members):,} members ({listed}) or an annotator{given}")
 
 
 def largest_member(annotators: Mapping[str, int]) -> int:

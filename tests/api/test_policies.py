@@ -145,9 +145,17 @@ def test_generate_serves_each_rows_annotator_or_the_one_named(two_policies):
     ]
     assert first_words(PROMPTS, annotator="1") == ["a"] * 3  # the annotator, and not the cluster of that name
     assert first_words(PROMPTS, member="1") == ["b"] * 3
-    for options in ({}, {"annotator": "nobody"}):
-        with pytest.raises(InputError, match=r"name one of the run's 2 members \(0, 1\)"):
-            first_words(PROMPTS, **options)
+    with pytest.raises(InputError, match=r"name one of the run's 2 members \(0, 1\)"):
+        first_words(PROMPTS)
+    for name in ("nobody", "0"):
+        with pytest.raises(InputError, match=f"no annotator '{name}'"):
+            first_words(PROMPTS, annotator=name)
+
+
+def test_an_annotator_whom_nothing_would_serve_is_refused(language, reward_run):
+    for options in ({}, {"reward": reward_run, "alpha": 0}):
+        with pytest.raises(InputError, match="a reward run and no alpha"):
+            hetrlhf.generate(language, PROMPTS, annotator="simulated-000", **options)
 
 
 def test_a_short_model_leaves_half_its_length_for_the_response(language, caplog, monkeypatch):

@@ -7,7 +7,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a reward or a policy run")
     parser.add_argument("--out", required=True, metavar="DIR", help="the transformers folder to write")
     parser.add_argument(
-        "--member", metavar="M", help="an annotator, a cluster or an axis, if there are several"
+        "--member",
+        metavar="M",
+        help="an annotator, a cluster or an axis, if there are several; cluster:1 or annotator:1 says which",
     )
     parser.add_argument("--adapter", action="store_true", help="write a policy as a peft adapter, unmerged")
 
