@@ -16,7 +16,8 @@ from hetrlhf.runs.manifest import (
     MANIFEST,
     MODEL_FOLDER,
     TRUST_VARIABLE,
-    inert_backbone,
+    checked_backbone,
+    file_sizes,
     read_manifest,
 )
 from hetrlhf.runs.policy import read_policy, write_policy
@@ -29,7 +30,8 @@ def save(model: RewardModel | Policy, run: str | Path) -> None:
     write: Any = write_policy if isinstance(model, Policy) else write_reward
     try:
         with atomic(Path(run) / MODEL_FOLDER) as folder:
-            write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION} | write(model, folder))
+            manifest = {"format_version": FORMAT_VERSION} | write(model, folder)
+            write_json(folder / MANIFEST, manifest | {"files": file_sizes(folder)})
     except Exception as error:  # safetensors and tokenizers report a full disk in their own ways
         if isinstance(error, OSError) or "os error" in str(error):
             raise InputError(f"cannot write the model into {run}: {error}") from None
@@ -50,7 +52,7 @@ def load(
     """
     manifest = read_manifest(run, expected=None)
     trusted = trust_remote_code or trusts_remote_code()
-    inert_backbone(run, trusted)
+    checked_backbone(run, trusted)
     read = read_policy if manifest["type"] == "policy" else read_reward
     try:
         model = read(manifest, Path(run) / MODEL_FOLDER, trusted)

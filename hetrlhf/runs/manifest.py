@@ -12,7 +12,7 @@ MODEL_FOLDER = "model"
 MANIFEST = "model.json"
 BACKBONE_FOLDER = "backbone"
 TRUST_VARIABLE = "HETRLHF_TRUST_REMOTE_CODE"
-_INERT_SUFFIXES = {".json", ".safetensors", ".txt", ".model", ".jinja", ""}
+_INERT_SUFFIXES = {".json", ".safetensors", ".txt", ".model", ".codes", ".tiktoken", ".jinja", ""}
 
 
 def is_run(path: str | Path) -> bool:
@@ -41,8 +41,14 @@ def read_manifest(run: str | Path, expected: Literal["reward", "policy"] | None 
     return manifest
 
 
-def inert_backbone(run: str | Path, trust_remote_code: bool = False) -> Path:
-    """The run's transformers folder, once it is known to hold no pickle and no pointer to another folder."""
+def file_sizes(folder: Path) -> dict[str, int]:
+    """The manifest's `files`."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+
+
+def checked_backbone(run: str | Path, trust_remote_code: bool = False) -> Path:
+    """The run's transformers folder, once no file is a pickle, a pointer to another folder, lost or cut."""
     folder = Path(run) / MODEL_FOLDER / BACKBONE_FOLDER
     for path in folder.rglob("*"):
         if path.suffix == ".py":
@@ -55,6 +61,14 @@ def inert_backbone(run: str | Path, trust_remote_code: bool = False) -> Path:
             ("adapter_config.json", ".bin.index.json")
         ):
             raise InputError(f"{run}: the run folder is damaged: {path.name} has no place in it")
+    # transformers would do without a chat template or a tokenizer's settings, and give other tokens.
+    listed, found = read_manifest(run, None).get("files", {}), file_sizes(folder.parent)
+    if not isinstance(listed, dict):
+        raise InputError(f"{run}: the run folder is damaged: its list of files cannot be read")
+    for name, size in listed.items():
+        if found.get(name) != size:
+            fault = f"has {found[name]:,} bytes, and was saved with {size}" if name in found else "is missing"
+            raise InputError(f"{run}: the run folder is damaged: {MODEL_FOLDER}/{name} {fault}")
     return folder
 
 
@@ -66,4 +80,4 @@ def pretrained_source(name: str, trust_remote_code: bool = False) -> str:
         raise InputError(
             f"{name}: its policies are LoRA adapters; merge one with `hetrlhf export`, and name that folder"
         )
-    return str(inert_backbone(name, trust_remote_code))
+    return str(checked_backbone(name, trust_remote_code))

@@ -63,7 +63,15 @@ def test_a_fresh_process_scores_the_same_without_the_original_backbone(runs):
 def test_a_missing_weight_is_an_error(run, file, weight):
     path = run / "model" / f"{file}.safetensors"
     save_file({name: value for name, value in load_file(path).items() if name != weight}, path)
+    edit(run / "model/model.json", files={})
     with pytest.raises(InputError, match=f"damaged.*{weight}"):
+        hetrlhf.load(run)
+
+
+@pytest.mark.parametrize("file", ["backbone/chat_template.jinja", "curvature.safetensors"])
+def test_a_file_that_the_model_would_load_without_is_still_needed(run, file):
+    (run / "model" / file).unlink()
+    with pytest.raises(InputError, match=f"damaged: model/{file} is missing"):
         hetrlhf.load(run)
 
 
@@ -86,6 +94,7 @@ def test_loading_neither_unpickles_nor_imports_what_the_folder_names(run, tmp_pa
     (tmp_path / "planted.py").write_text(f"open({str(marker)!r}, 'w')")
     monkeypatch.syspath_prepend(tmp_path)
     edit(backbone / "config.json", auto_map={"AutoModel": "planted.Model"}, architectures=["planted.Model"])
+    edit(run / "model/model.json", files={})
     (run / "config.yaml").write_text("model: {class_path: planted.Model}")
     for module, name in ((torch, "load"), (pickle, "load"), (pickle, "loads")):
         monkeypatch.setattr(module, name, lambda *_, **__: pytest.fail("unpickled"))

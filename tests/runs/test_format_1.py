@@ -42,9 +42,7 @@ def test_a_newer_or_cut_checkpoint_is_refused(copied):
 
 @pytest.mark.parametrize("run", ["reward", "policy"])
 def test_a_newer_run_or_any_cut_or_missing_file_is_refused(run, copied):
-    needed = [path for path in Path(run, "model").rglob("*.*") if path.suffix != ".jinja"]
-    optional = ("generation_config.json", "tokenizer_config.json")
-    for path in (path for path in needed if path.name not in optional):
+    for path in list(Path(run, "model").rglob("*.*")):
         whole = path.read_bytes()
         for damage in (
             lambda path=path, whole=whole: path.write_bytes(whole[: len(whole) // 2]),
