@@ -34,13 +34,16 @@ def require_unused(folder: str | Path) -> None:
 
 
 def require_output_file(out: str | Path | None, *inputs: object) -> None:
-    """Refuse, before any work is done, an output file that is a folder or one of the inputs."""
-    if out is None:
+    """Refuse, before any work is done, to replace an input, or anything but a plain file."""
+    if out is None or not (path := Path(out).resolve()).exists():
         return
-    if Path(out).is_dir():
-        raise InputError(f"{out} is a folder; the output is a file")
-    if any(isinstance(path, str | Path) and Path(path).resolve() == Path(out).resolve() for path in inputs):
-        raise InputError(f"{out} is also the input; choose another output file")
+    if not path.is_file():
+        raise InputError(
+            f"{out} is a {'folder' if path.is_dir() else 'device or pipe'}; the output is a file"
+        )
+    for source in inputs:
+        if isinstance(source, str | Path) and path.is_relative_to(Path(source).expanduser().resolve()):
+            raise InputError(f"{out} is also the input, or in its folder; choose another output file")
 
 
 def write_json(path: str | Path, value: Any) -> None:

@@ -1,6 +1,7 @@
 import json
 import logging
 import math
+import os
 
 import pytest
 import torch
@@ -63,10 +64,23 @@ def test_evaluate_uses_the_test_rows_and_agrees_with_score(run):
     assert metrics["log_loss"] == pytest.approx(-sum(map(math.log, probabilities)) / 40, rel=1e-5)
 
 
-def test_the_input_is_never_the_output(run, tmp_path):
+def test_the_input_is_never_the_output(run, tmp_path, monkeypatch):
     path = write_rows(tmp_path / "votes.jsonl", ROWS)
-    with pytest.raises(InputError, match="also the input"):
-        hetrlhf.score(run, path, path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for data in (path, tmp_path, "~/votes.jsonl"):
+        with pytest.raises(InputError, match="also the input"):
+            hetrlhf.score(run, data, path)
+
+
+def test_neither_a_pipe_nor_a_file_of_answers_is_replaced(run, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(InputError, match="device or pipe"):
+        hetrlhf.score(run, ROWS, tmp_path / "pipe")
+    for _ in range(2):
+        asked = hetrlhf.ask(run, ROWS, "dana", 1, out := tmp_path / "questions.jsonl")
+    write_rows(out, [asked[0] | {"choice": "a"}])
+    with pytest.raises(InputError, match="holds answers"):
+        hetrlhf.ask(run, ROWS, "dana", 1, out)
 
 
 def test_score_counts_cut_texts_and_reads_past_a_special_token(run, caplog, monkeypatch):
