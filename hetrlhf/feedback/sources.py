@@ -15,7 +15,7 @@ from hetrlhf.feedback.tables import CHUNK_ROWS, Table, tables_of_arrow, tables_o
 Source = Any
 """A path, an address, a hub name (`owner/name[:subset]`), a Dataset(Dict), a DataFrame or rows."""
 
-_SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test)(?:ing)?(?![a-z])")
+_SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|eval|test)(?:ing|uation)?(?![a-z])")
 _DATASET_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 
 
@@ -42,7 +42,8 @@ def read_source(source: Source) -> Iterator[Table]:
         # `datasets` takes a file without an ETag to be unchanged for ever.
         yield from _read_address(name, afresh=not name.startswith("hf://"))
     elif re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", name) and not table_suffix(name):
-        yield from _read_hub(name)
+        tables = _read_hub(name)
+        yield from map(tldr.with_our_prompts, tables) if name == tldr.POSTS else tables
     else:
         raise InputError(f"{name}: no such file or folder")
 

@@ -8,6 +8,7 @@ from itertools import chain, compress, islice
 from typing import Any, Self
 
 import numpy as np
+import orjson
 
 from hetrlhf.errors import InputError
 
@@ -124,9 +125,18 @@ def table_of_arrow(batch: Any, table: Table) -> Table:
     """Fill an empty table's columns."""
     import pyarrow
 
-    for name, column in zip(column_names(batch.column_names, table.name), batch.columns, strict=True):
+    described = orjson.loads((batch.schema.metadata or {}).get(b"huggingface", b"{}"))
+    features = described.get("info", {}).get("features") or {}
+    names = column_names(batch.column_names, table.name)
+    for name, written, column in zip(names, batch.column_names, batch.columns, strict=True):
         cells = column.combine_chunks() if isinstance(column, pyarrow.ChunkedArray) else column
-        if cells.type in ("string", "large_string", "int64"):
+        # `datasets` stores a class label as a number, and cells of mixed types as JSON text.
+        feature = features.get(written) if pyarrow.types.is_integer(cells.type) else None
+        if feature and feature.get("_type") == "ClassLabel":
+            table.columns[name] = list(map(dict(enumerate(feature["names"])).get, cells.to_pylist()))
+        elif "arrow.json" in str(cells.type):
+            table.columns[name] = [_decoded(cell, cells.type) for cell in cells.to_pylist()]
+        elif cells.type in ("string", "large_string", "int64"):
             coded = cells.dictionary_encode(null_encoding="encode")
             table.columns[name] = Coded(coded.dictionary.to_pylist(), np.from_dlpack(coded.indices))
         elif cells.type == "float64" and not cells.null_count:
@@ -134,6 +144,16 @@ def table_of_arrow(batch: Any, table: Table) -> Table:
         else:
             table.columns[name] = cells.to_pylist()
     return table
+
+
+def _decoded(cell: Any, arrow_type: Any) -> Any:
+    if cell is None or "arrow.json" not in str(arrow_type):
+        return cell
+    if isinstance(cell, dict):
+        return {key: _decoded(inner, arrow_type[key].type) for key, inner in cell.items()}
+    if isinstance(cell, list):
+        return [_decoded(inner, arrow_type.value_type) for inner in cell]
+    return orjson.loads(cell)
 
 
 def _require_few(columns: Sequence[object], place: str) -> None:

@@ -1,5 +1,6 @@
 """OpenAI's TL;DR feedback (Stiennon et al. 2020), rewritten into the ordinary layouts."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,17 @@ RELEASES = {
     "openai-originals:axis": [f"{_ORIGINALS}/axis_evals/{batch}.json" for batch in _AXIS_BATCHES],
 }
 RELEASES["openai/summarize_from_feedback:comparisons"] = RELEASES["openai/summarize_from_feedback"]
+POSTS = "trl-lib/tldr"
+"""The corpus that the feedback is about, for SFT and for PPO's prompts."""
+
+
+def with_our_prompts(table: Table) -> Table:
+    """POSTS puts a blank line between a prompt's fields. A reward trained on the feedback has seen none."""
+    prompts = [
+        re.sub(r"(?s)\A(.*?)\n(\nTITLE: .*?)\n(\nPOST: .*)\n(\nTL;DR:)\Z", r"\1\2\3\4", prompt)
+        for prompt in table.columns["prompt"]
+    ]
+    return replace(table, columns=table.columns | {"prompt": prompts})
 
 
 def is_tldr(table: Table) -> bool:

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hetrlhf import InputError
 from hetrlhf.feedback import formats, tables
 from hetrlhf.feedback.read import read_feedback
-from hetrlhf.feedback.records import TEST, TRAIN, UNSPLIT
+from hetrlhf.feedback.records import TEST, TRAIN, UNSPLIT, VALIDATION
 from tests.tiny import write_rows
 
 ROWS = [
@@ -106,10 +106,11 @@ def test_any_text_survives_a_csv(tmp_path_factory, texts):
 def test_a_folder_takes_splits_from_file_names_and_ids_as_text(tmp_path, monkeypatch):
     monkeypatch.setattr(formats, "CHUNK_ROWS", 2)
     write_rows(tmp_path / "latest.jsonl", [ROWS[0] | {"annotator": 7}])
+    write_rows(tmp_path / "my_evaluation.jsonl", ROWS[:1])
     write_rows(tmp_path / "test.jsonl", ROWS[:1])
     (tmp_path / "train-0001.csv").write_text(as_csv(ROWS))
     feedback = read_feedback(tmp_path)
-    assert feedback.split.tolist() == [UNSPLIT, TEST, TRAIN, TRAIN, TRAIN]
+    assert feedback.split.tolist() == [UNSPLIT, VALIDATION, TEST, TRAIN, TRAIN, TRAIN]
     assert feedback.annotators == ["7", "007", "NA"]
 
 
@@ -129,6 +130,25 @@ def test_a_hub_dataset_keeps_its_splits_and_its_text(suffix, tmp_path, monkeypat
     feedback = read_feedback("owner/name:subset")
     assert feedback.split.tolist() == [TRAIN] * 3 + [TEST] * 3
     assert as_rows(feedback) == ROWS * 2
+
+
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this version of datasets has no such feature")
+def test_a_datasets_class_labels_and_mixed_cells_are_read_as_it_shows_them(tmp_path):
+    reply = {"role": "assistant", "content": "Yes."}
+    rows = [
+        {"prompt": "Hi.", "response": [reply], "annotator": "7"},
+        {
+            "prompt": [{"role": "user", "content": "Go?"}],
+            "response": [reply | {"name": "n"}],
+            "annotator": "3",
+        },
+    ]
+    dataset = datasets.Dataset.from_list(rows, on_mixed_types="use_json").class_encode_column("annotator")
+    dataset.to_parquet(tmp_path / "rows.parquet")
+    for source in (dataset, dataset.to_iterable_dataset(), tmp_path / "rows.parquet"):
+        feedback = read_feedback(source)
+        assert feedback.prompts == [(("user", "Hi."),), (("user", "Go?"),)]
+        assert (feedback.responses, feedback.annotators) == (["Yes."] * 2, ["7", "3"])
 
 
 def test_a_spaced_header_takes_no_space_from_the_text(tmp_path):

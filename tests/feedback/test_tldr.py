@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hetrlhf import InputError
-from hetrlhf.feedback import tldr
+from hetrlhf.feedback import sources, tables, tldr
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import TRAIN, VALIDATION
 from hetrlhf.feedback.splits import assign_splits
@@ -62,6 +62,13 @@ def test_an_address_is_read_afresh_and_its_query_is_kept_out_of_reports(tmp_path
         assert (len(feedback), feedback.source) == (len(records), f"{server}/votes.jsonl")
     with pytest.raises(InputError, match=r"absent\.csv: cannot be downloaded: [^?]*$"):
         read_feedback(f"{server}/absent.csv?key=secret")
+
+
+def test_the_corpus_of_posts_gets_the_prompts_that_the_feedback_has(monkeypatch):
+    row = {"prompt": "SUBREDDIT: r/cats\n\nTITLE: T\n\nPOST: P\n\nPOST: Q\n\nTL;DR:", "completion": " s"}
+    monkeypatch.setattr(sources, "_read_hub", lambda name: tables.tables_of_rows([row], name))
+    record = RECORDS[0] | {"info": RECORDS[0]["info"] | {"post": "P\n\nPOST: Q"}}
+    assert read_feedback("trl-lib/tldr").prompts == read_feedback([record]).prompts
 
 
 def test_axis_records_skip_null_ratings():
