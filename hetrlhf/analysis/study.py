@@ -20,7 +20,8 @@ from hetrlhf.models.head import Head, Representation
 _MODELS = ("length", "pooled", "noise", "independent", "shared", "clustered", "shuffled")
 # A longer chain is a larger ensemble. Small data gains most from it, and pays least.
 _FINAL_STEPS = (1000, 4000)
-_FINAL_WORK = 200_000_000
+_FINAL_WORK = 200_000_000  # in steps of one pair
+_PAIRS_AN_ITEM = 6  # an item's products with its features cost a step as much as this many pairs
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,8 @@ def run_study(representation: Representation, feedback: Feedback, seed: int = 0)
     held = cross_validate(representation, feedback, seed)
     verdict = decide(held, feedback)
     training = Training(representation, feedback)
-    steps = min(max(_FINAL_WORK // len(training.pairs), _FINAL_STEPS[0]), _FINAL_STEPS[1])
+    work = len(training.pairs) + _PAIRS_AN_ITEM * len(training.features)
+    steps = min(max(_FINAL_WORK // work, _FINAL_STEPS[0]), _FINAL_STEPS[1])
     if verdict.best == "pooled":
         pooled = training.pooled(steps=steps, seed=seed)
         return Study(representation, feedback, held, verdict, pooled, None, None, None)

@@ -11,6 +11,7 @@ At rank 0 care is kept positive, so that members differ in noise and in nothing 
 """
 
 import math
+import warnings
 from typing import NamedTuple
 
 import torch
@@ -18,11 +19,11 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, one_hot, softplus
 
 from hetrlhf.models.bayesian.pairs import Pairs
+from hetrlhf.models.products import fast_linear
 
 _POPULATION_SCALE = 0.6
 _DEVIATION_SCALE = 0.4  # of the first direction; the n-th has 1 / n of it
 _CARE_SCALE = 0.3
-_CHUNK = 16384  # judgments whose rows fit the processor's cache
 _UNIT_CARE = math.log(math.e - 1)  # softplus of it is 1
 
 
@@ -69,6 +70,7 @@ class Density:
     ) -> None:
         self.features, self.texts, self.pairs, self.rank = features, texts, pairs, rank
         items, members, columns = len(features), int(pairs.member.max()) + 1, rank + 1
+        self.by_feature = features.T.contiguous()
         self.group = torch.arange(len(groups)).repeat_interleave(torch.tensor(groups))
         self.membership = one_hot(self.group, len(groups) + 1).T.float()
         self.shapes: list[tuple[int, ...]] = [(sum(groups), columns), (texts, columns), (members, columns)]
@@ -79,9 +81,11 @@ class Density:
         self.typical_care = _CARE_SCALE if uneven else 0.0
         # A judgment is one member's score of one item. Each is computed once, however many pairs use it.
         judgments, index = (pairs.member[:, None] * items + pairs.items).unique(return_inverse=True)
-        self.member, self.item, self.sides = judgments // items, judgments % items, index.T.contiguous()
-        self.by_item = _Bags(self.item, self.member, items)
-        self.by_member = _Bags(self.member, self.item, members)
+        member, item, self.sides = judgments // items, judgments % items, index.T.contiguous()
+        self.by_item, self.by_member = _Bags(item, member, items), _Bags(member, item, members)
+        starts = torch.searchsorted(member, torch.arange(members + 1))
+        with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
+            self.judged = torch.sparse_csr_tensor(starts, item, torch.zeros(len(item)), (members, items))
         sample = pairs.spread(2048).differences(features)
         self.feature_variance = sample.square().mean(0)[:, None]
 
@@ -103,7 +107,8 @@ class Density:
         surprise = self.pairs.weight * (self.pairs.win - self._margins(draw, basis).sigmoid())
         pull = self._by_judgment(surprise, -1)
         on_basis, on_members = self.by_item(draw.members, pull), self.by_member(basis, pull)
-        return self._chain(unknowns, (on_basis.T @ self.features).T, on_basis, on_members, power=1) - state
+        on_slopes = fast_linear(self.by_feature, on_basis.T.contiguous())
+        return self._chain(unknowns, on_slopes, on_basis, on_members, power=1) - state
 
     def curvature(self, state: Tensor) -> Tensor:
         """Roughly the diagonal of the negative Hessian, which sizes the steps: [unknowns] -> [unknowns]."""
@@ -130,24 +135,16 @@ class Density:
         return softplus(argument), 2 * argument.sigmoid()
 
     def _basis(self, draw: Draw) -> Tensor:
-        # Transposed, here and in the gradient: BLAS is faster with the few columns first.
-        basis = (draw.slopes.T @ self.features.T).T.contiguous()
+        basis = fast_linear(self.features, draw.slopes.T.contiguous())
         basis[: self.texts] += draw.effects
         return basis
 
     def _margins(self, draw: Draw, basis: Tensor) -> Tensor:
-        ones = basis.new_ones(basis.shape[1])
-        chunks = zip(self.item.split(_CHUNK), self.member.split(_CHUNK), strict=True)
-        scores = torch.cat(
-            [
-                basis.index_select(0, item).mul_(draw.members.index_select(0, who)) @ ones
-                for item, who in chunks
-            ]
-        )
+        scores = torch.sparse.sampled_addmm(self.judged, draw.members, basis.T, beta=0).values()
         return scores.index_select(0, self.sides[0]) - scores.index_select(0, self.sides[1])
 
     def _by_judgment(self, values: Tensor, second_sign: int) -> Tensor:
-        sums = torch.zeros(len(self.item)).index_add_(0, self.sides[0], values)
+        sums = torch.zeros(len(self.by_item.row)).index_add_(0, self.sides[0], values)
         return sums.index_add_(0, self.sides[1], values, alpha=second_sign)
 
     def _chain(

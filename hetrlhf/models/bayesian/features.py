@@ -9,6 +9,7 @@ from torch.nn.functional import normalize
 from hetrlhf.models.bayesian.pairs import Pairs
 from hetrlhf.models.head import Representation
 from hetrlhf.models.overlap import OVERLAP_WIDTH
+from hetrlhf.models.products import fast_linear
 
 _LINEAR_COMPONENTS = 128
 _KERNEL_COMPONENTS = 256
@@ -94,7 +95,7 @@ class FeatureMap(nn.Module):
             representation.length.log1p()[:, None],
             centred.new_zeros(len(centred), OVERLAP_WIDTH) if overlap is None else overlap,
             centred @ self.linear,
-            _similarity(representation.features, self.landmarks) @ self.kernel,
+            fast_linear(_similarity(representation.features, self.landmarks), self.kernel.T),
         ]
         return ((torch.cat(groups, dim=1) - self.shift) * self.scale).clamp(*self.limits)
 
@@ -104,7 +105,7 @@ def _similarity(rows: Tensor, landmarks: Tensor) -> Tensor:
     centre = landmarks.mean(0)
     rows, landmarks = normalize(rows, dim=-1) - centre, landmarks - centre
     squares = landmarks.square().sum(1)
-    distances = rows.square().sum(1, keepdim=True) + squares - 2 * rows @ landmarks.T
+    distances = rows.square().sum(1, keepdim=True) + squares - fast_linear(rows, 2 * landmarks)
     return (-distances / (2 * squares.mean()).clamp(min=1e-8)).exp()
 
 

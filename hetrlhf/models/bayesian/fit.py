@@ -14,8 +14,9 @@ from hetrlhf.models.bayesian.laplace import MemberLikelihoods
 from hetrlhf.models.bayesian.pairs import Pairs
 from hetrlhf.models.bayesian.sampler import sample
 from hetrlhf.models.head import POPULATION, Representation
+from hetrlhf.models.products import fast_linear
 
-MAX_RANK = 16
+MAX_RANK = 15  # with the population's column, one 512-bit register
 STEPS = 700
 _DRAWS = 96
 _PROBE_PAIRS = 512
@@ -92,7 +93,8 @@ class Training:
         start = torch.randn(sum(density.sizes), generator=generator) * 0.3
         start[-sum(density.sizes[-2:]) :] = 0.5
         states = sample(density, start, steps, _DRAWS, generator)
-        draws = [density.draw(density.unknowns(state)) for state in states]
+        with torch.inference_mode():  # on a small table, a step is mostly each operation's overhead
+            draws = [density.draw(density.unknowns(state)) for state in states]
 
         # Each annotator counts once in the population; anonymous records count as their share of all.
         named = active < members
@@ -121,7 +123,7 @@ class Training:
         features, text = probe.differences(self.features), probe.items.clamp(max=self.texts)
         margins = []
         for draw in draws:
-            effects = torch.cat([draw.effects, torch.zeros(1, draw.effects.shape[1])])[text]
+            effects = torch.nn.functional.pad(draw.effects, (0, 0, 0, 1))[text]
             margins.append(features @ draw.slopes + effects[:, 0] - effects[:, 1])
         probed = torch.stack(margins) / len(probe) ** 0.5  # [draws, probe, columns]
         members = torch.stack([draw.members for draw in draws])
@@ -154,9 +156,8 @@ class Training:
         for draw, mix in zip(draws, mixes, strict=True):
             head.effects[:-1] += draw.effects @ mix / len(draws)
         for draw, mix, slope in zip(draws, mixes, slopes, strict=True):
-            error = (
-                self.features[: self.texts] @ (slope - head.slopes) + draw.effects @ mix - head.effects[:-1]
-            )
+            error = fast_linear(self.features[: self.texts], (slope - head.slopes).T.contiguous())
+            error += draw.effects @ mix - head.effects[:-1]
             # Comparisons say nothing of a shift common to all texts.
             head.text_variance[:-1] += (error - error.mean(0)).square() / len(draws)
             head.text_variance[-1] += draw.effect_scale.square() @ mix.square() / len(draws)
