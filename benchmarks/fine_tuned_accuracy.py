@@ -26,6 +26,7 @@ def main() -> None:
         settings = {
             "data.path": path,
             "model.backbone.name": arguments.backbone,
+            "trainer.max_epochs": 1,
             "trainer.max_steps": arguments.max_steps,
             "trainer.enable_checkpointing": False,
             "trainer.enable_progress_bar": False,

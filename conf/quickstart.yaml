@@ -11,5 +11,3 @@ data:
     clusters: 3
     labels: 80
   validation_share: 0.2
-trainer:
-  max_epochs: 1

@@ -11,5 +11,3 @@ model:
       learning_rate: 2.0e-5
 data:
   batch_size: 8
-trainer:
-  max_epochs: 1

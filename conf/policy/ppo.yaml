@@ -9,5 +9,3 @@ model:
       learning_rate: 3.0e-5
 data:
   batch_size: 16
-trainer:
-  max_epochs: 1

@@ -9,5 +9,3 @@ model:
       learning_rate: 2.0e-4
 data:
   batch_size: 8
-trainer:
-  max_epochs: 1

@@ -7,5 +7,3 @@ model:
       frozen: 0.7
 data:
   batch_size: 8
-trainer:
-  max_epochs: 1

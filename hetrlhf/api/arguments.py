@@ -2,10 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from hetrlhf.errors import InputError
+
+NEEDS_CONFIG = "fit needs --config, such as --config conf/reward/shared.yaml"
 
 
 def shipped_config(path: str | Path) -> Path:
@@ -17,6 +20,18 @@ def shipped_config(path: str | Path) -> Path:
     if path.parts[:1] == ("conf",) and shipped.is_file():
         return shipped
     raise InputError(f"{path}: no such config file")
+
+
+def with_shipped_configs(arguments: list[str]) -> tuple[list[str], list[Path]]:
+    """The arguments with each config's path resolved, and those paths."""
+    resolved, configs = [], []
+    for previous, argument in pairwise(["", *arguments]):
+        flag = "--config=" if argument.startswith("--config=") else ""
+        if flag or previous in ("--config", "-c"):
+            configs.append(shipped_config(argument.removeprefix(flag)))
+            argument = flag + str(configs[-1])
+        resolved.append(argument)
+    return resolved, configs
 
 
 def fit_arguments(configs: Sequence[str | Path], settings: Mapping[str, Any]) -> list[str]:

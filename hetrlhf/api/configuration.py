@@ -6,33 +6,33 @@ import time
 import uuid
 import warnings
 from argparse import ArgumentError
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Trainer
-from lightning.pytorch.callbacks import TQDMProgressBar
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.callbacks.progress import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from hetrlhf.api.arguments import shipped_config
+from hetrlhf.api.arguments import NEEDS_CONFIG, with_shipped_configs
 from hetrlhf.api.run_directory import LAST_CHECKPOINT
 from hetrlhf.data import FeedbackDataModule
 from hetrlhf.errors import InputError
 from hetrlhf.models.backbone import fastest_dtype
 from hetrlhf.modules import FeedbackModule
 from hetrlhf.modules.last_checkpoint import LastCheckpoint
+from hetrlhf.modules.trainer_settings import require_supported
 from hetrlhf.runs.manifest import is_run
 
 _TRAINER_DEFAULTS = {
-    "max_epochs": 1,
     "num_sanity_val_steps": 0,
     "log_every_n_steps": 1,
     "enable_model_summary": False,
 }
+_PARSER = {"prog": "hetrlhf fit", "parser_mode": "omegaconf+", "exit_on_error": False, "allow_abbrev": False}
 # Each is about something that this package does on purpose.
 _EXPECTED_WARNINGS = (
     "LightningCLI's args parameter",
@@ -51,7 +51,7 @@ class Configured(LightningCLI):
             warnings.filterwarnings("ignore", message)
         for name in ("lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).setLevel(logging.WARNING)
-        arguments = _with_shipped_configs(_with_nested_nulls(_with_awkward_values_joined(arguments)))
+        arguments, configs = with_shipped_configs(_with_nested_nulls(_with_awkward_values_joined(arguments)))
         try:
             super().__init__(
                 FeedbackModule,
@@ -61,14 +61,15 @@ class Configured(LightningCLI):
                 seed_everything_default=0,
                 trainer_defaults=_TRAINER_DEFAULTS,
                 auto_configure_optimizers=False,
-                parser_kwargs={"parser_mode": "omegaconf+", "exit_on_error": False, "prog": "hetrlhf fit"},
+                parser_kwargs=_PARSER,
                 args=arguments,
                 run=False,
             )
         except (ArgumentError, ValueError, TypeError, MisconfigurationException) as error:
-            raise _explained(error, arguments) from None
+            raise _explained(error, configs) from None
+        require_supported(self.trainer)
         if self.model.backbone_config.trust_remote_code:
-            _require_trust_from_user(arguments)
+            _require_trust_from_user(arguments, configs)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(
@@ -82,9 +83,9 @@ class Configured(LightningCLI):
     def before_instantiate_classes(self) -> None:
         if self.config.resume and not self.config.run_dir:
             raise InputError("--resume needs --run_dir, the folder to go on with")
-        fresh = f"lightning_logs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-        self.run_dir = Path(self.config.run_dir or fresh)
         trainer = self.config.trainer
+        fresh = f"lightning_logs/{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+        self.run_dir = Path(self.config.run_dir or Path(trainer.default_root_dir or "", fresh))
         if trainer.precision is None:
             on_gpu = torch.cuda.is_available() and trainer.accelerator != "cpu"
             native = fastest_dtype(torch.device("cuda" if on_gpu else "cpu")) == torch.bfloat16
@@ -94,6 +95,12 @@ class Configured(LightningCLI):
         settings = self.config_init.trainer
         given = settings.callbacks or []
         callbacks = list(given) if isinstance(given, list) else [given]
+        for callback in callbacks:
+            _adopt(callback, self.run_dir / LAST_CHECKPOINT.parent)
+        if settings.max_epochs is None and settings.max_steps == -1:
+            options["max_epochs"] = 1
+        if settings.accelerator == "auto" and not torch.cuda.is_available():
+            options["accelerator"] = "cpu"  # and not a Mac's MPS
         if settings.enable_checkpointing is not False:
             callbacks.append(LastCheckpoint(self.run_dir / LAST_CHECKPOINT, self.config.checkpoint_minutes))
         if settings.enable_progress_bar is not False and not any(
@@ -103,6 +110,19 @@ class Configured(LightningCLI):
         if settings.logger in (None, True):
             options["logger"] = TensorBoardLogger(self.run_dir, name="", version="", default_hp_metric=False)
         return super().instantiate_trainer(**options, callbacks=callbacks, default_root_dir=self.run_dir)
+
+
+def _adopt(callback: Any, checkpoints: Path) -> None:
+    """Fit a callback of the user's own into the run."""
+    if isinstance(callback, EarlyStopping | ModelCheckpoint) and "/" not in (callback.monitor or "/"):
+        raise InputError(
+            f"trainer.callbacks: no figure is logged as '{callback.monitor}'; they are named as in "
+            "TensorBoard, such as validation/log_loss for a reward and validation/loss for DPO"
+        )
+    if isinstance(callback, ModelCheckpoint) and Path(callback.dirpath or checkpoints).resolve() == (
+        checkpoints.resolve()
+    ):
+        callback.CHECKPOINT_NAME_LAST = "latest"  # last.ckpt is the run's own
 
 
 def _with_awkward_values_joined(arguments: list[str]) -> list[str]:
@@ -122,29 +142,10 @@ def _with_nested_nulls(arguments: list[str]) -> list[str]:
     return [re.sub(nested, r'\1={"\2": null}', argument) for argument in arguments]
 
 
-def _with_shipped_configs(arguments: list[str]) -> list[str]:
-    """A `conf/...` path that does not exist stands for the copy inside the package."""
-    resolved = []
-    for previous, argument in zip(["", *arguments], arguments, strict=False):
-        flag = "--config=" if argument.startswith("--config=") else ""
-        if flag or previous in ("--config", "-c"):
-            argument = flag + str(shipped_config(argument.removeprefix(flag)))
-        resolved.append(argument)
-    return resolved
-
-
-def _config_files(arguments: list[str]) -> list[Path]:
-    return [
-        Path(argument.removeprefix("--config="))
-        for previous, argument in pairwise(["", *arguments])
-        if argument.startswith("--config=") or previous in ("--config", "-c")
-    ]
-
-
-def _require_trust_from_user(arguments: list[str]) -> None:
+def _require_trust_from_user(arguments: list[str], configs: list[Path]) -> None:
     """A run folder may be a stranger's, so its config cannot be what lets a model's code run."""
     if not any("trust_remote_code" in argument for argument in arguments):
-        for path in _config_files(arguments):
+        for path in configs:
             if is_run(path.parent) or (path.parent / LAST_CHECKPOINT).exists():
                 raise InputError(
                     f"{path}: a run folder cannot switch on trust_remote_code; if you trust the model's "
@@ -152,23 +153,22 @@ def _require_trust_from_user(arguments: list[str]) -> None:
                 )
 
 
-def _explained(error: BaseException, arguments: list[str]) -> InputError:
+def _explained(error: BaseException, configs: list[Path]) -> InputError:
     """The parser's message, without its usage text and its list of types tried."""
     cause: BaseException | None = error
     while cause is not None:
         if isinstance(cause, InputError):
             return cause
         cause = cause.__cause__ or cause.__context__
-    configs = _config_files(arguments)
     if not configs and "model" in str(error):
-        return InputError("fit needs --config, such as --config conf/reward/shared.yaml")
+        return InputError(NEEDS_CONFIG)
     if unknown := re.search(
         r"(?:[Oo]ption|[Kk]ey) '([^']+)' is not (?:accepted|expected)|accept option '([^']+)'", str(error)
     ):
         name = unknown[1] or unknown[2]
         holders = [str(path) for path in configs if name.partition(".")[0] + ":" in path.read_text()]
         return InputError(
-            f"{', '.join(holders) or 'options'}: unknown setting '{name}' (see `hetrlhf fit --help`)"
+            f"{', '.join(holders) or 'options'}: unknown setting '{name}' (see `hetrlhf fit --help-all`)"
         )
     # Each level of a nested setting wraps the one inside it.
     *outer, innermost = re.split(r'Parser key "([^"]+)":', str(error))

@@ -1,6 +1,8 @@
 """`hetrlhf.fit`."""
 
+import logging
 import shutil
+import signal
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -8,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning import Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from hetrlhf.api.arguments import fit_arguments
 from hetrlhf.api.configuration import Configured
@@ -51,6 +54,8 @@ def fit_from_arguments(arguments: list[str]) -> FitResult:
     config = configured.parser.dump(configured.config, skip_none=False)
     if trainer.is_global_zero:
         require_writable(run_dir, config, resume)
+    else:
+        logging.getLogger("hetrlhf").setLevel(logging.ERROR)  # the first rank speaks for all
     configured.model.prepare(configured.datamodule, isinstance(trainer.strategy, ShardedStrategy))
     with claimed(run_dir, config, resume) if trainer.is_global_zero else nullcontext():
         return _train(configured.model, configured.datamodule, trainer, run_dir, resume)
@@ -60,7 +65,10 @@ def _train(
     module: FeedbackModule, data: FeedbackDataModule, trainer: Trainer, run_dir: Path, resume: bool
 ) -> FitResult:
     checkpoint = run_dir / LAST_CHECKPOINT if resume and (run_dir / LAST_CHECKPOINT).exists() else None
-    trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+    try:
+        trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+    except SIGTERMException:  # with checkpoints off; its exit status would say that the run had finished
+        raise SystemExit(128 + signal.SIGTERM) from None
     run_dir = trainer.strategy.broadcast(run_dir)  # each rank has made up its own default name
     # Lightning has moved it to the CPU, and a run resumed after its last step has yet to finish its model.
     module.to(trainer.strategy.root_device)

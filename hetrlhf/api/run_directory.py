@@ -19,9 +19,12 @@ LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
 STAGING = ".saving"
 _LOCK = ".lock"
 _LEFTOVERS = (".*.partial", f"{LAST_CHECKPOINT.parent}/.*.partial", STAGING)
-# The Trainer's settings may change on resuming, to train for longer, and so may those about the machine.
+# Settings about the machine may change on resuming. So may the Trainer's, unless they say what an epoch is.
 MACHINE_SETTINGS = ("cache_gb", "pass_tokens", "held_tokens", "activation_checkpointing", "trust_remote_code")
-_FIXED = re.compile(rf"seed_|data\.(?!path$)|model\.(?!backbone\.({'|'.join(MACHINE_SETTINGS)})$)")
+_FIXED = re.compile(
+    rf"seed_|data\.(?!path$)|model\.(?!backbone\.({'|'.join(MACHINE_SETTINGS)})$)"
+    r"|trainer\.(limit_train_batches|overfit_batches|fast_dev_run)"
+)
 
 
 def require_writable(run_dir: Path, config: str, resume: bool) -> None:

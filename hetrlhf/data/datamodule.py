@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from lightning import LightningDataModule
+from lightning import LightningDataModule, Trainer
 
 from hetrlhf.data.loader import BatchLoader
 from hetrlhf.data.sampler import GroupSampler
@@ -145,6 +145,22 @@ class FeedbackDataModule(LightningDataModule):
         records = np.flatnonzero(self.feedback.split == split)
         size = len(records) if self.whole else self.batch_size
         sampler = GroupSampler(self.feedback.select(records), size, seed, self.grouped or seed is None)
-        return BatchLoader(
-            self.feedback, records, sampler, self.trainer, self.repeats if split == TRAIN else 1
-        )
+        repeats = self.repeats if split == TRAIN else 1
+        loader = BatchLoader(self.feedback, records, sampler, self.trainer, repeats)
+        if self.trainer:
+            _fit_limits(self.trainer, split, len(loader))
+        return loader
+
+
+def _fit_limits(trainer: Trainer, split: int, batches: int) -> None:
+    """Round a share up to one batch, and an interval down to an epoch.
+
+    Users cannot foresee the number of batches, and Lightning would stop on these: for test rows, at the end.
+    """
+    name = {TRAIN: "limit_train_batches", VALIDATION: "limit_val_batches", TEST: "limit_test_batches"}[split]
+    if 0 < getattr(trainer, name) * batches < 1:
+        setattr(trainer, name, 1)
+    limit, interval = getattr(trainer, name), getattr(trainer, "val_check_interval", 1.0)
+    epoch = min(limit, batches) if isinstance(limit, int) else int(limit * batches)
+    if split == TRAIN and trainer.check_val_every_n_epoch and interval > epoch:
+        trainer.val_check_interval = 1.0

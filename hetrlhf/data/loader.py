@@ -51,8 +51,9 @@ class BatchLoader:
         if trainer is None or not trainer.training:
             yield from (self._batch(0, step) for step in range(len(self)))
             return
+        epoch = 0 if trainer.overfit_batches else trainer.current_epoch  # type: ignore[attr-defined]
         while (step := trainer.fit_loop.epoch_loop.batch_progress.current.ready) < len(self):
-            yield self._batch(trainer.current_epoch, step)
+            yield self._batch(epoch, step)
 
     def state_dict(self) -> dict[str, Any]:
         """The position is the Trainer's to keep; this is what the position is relative to."""

@@ -1,6 +1,7 @@
 """What every reward LightningModule does. A subclass says which head trains, and how it is finished."""
 
 import copy
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -133,19 +134,15 @@ class RewardModule(FeedbackModule):
             _ = self.reward_model
             return 0 * torch.stack([weight.sum() for weight in head.parameters()]).sum()
         self._finished.clear()
-        *early, last = parts_of_step(batch.feedback, self.bank)
-        total = sum(self.backward_early(self._summed_loss(part) * batch.weight) for part in early)
-        loss = self._summed_loss(last) * batch.weight
-        self.require_finite(total := total + loss.detach())
+        losses = [partial(self._summed_loss, part) for part in parts_of_step(batch.feedback, self.bank)]
+        loss, total = self.backward_in_parts(losses, batch.weight)
         self.log_loss(total, batch.weight * len(batch.records))
         # Each record carries an equal part of the prior.
         return loss + head.penalty() * len(batch.records) / self.counts["train_records"] * batch.weight
 
     def _summed_loss(self, records: Feedback) -> Tensor:
         items, records = with_own_items(records)
-        # The Trainer's autocast is for the backbone, which applies its own; heads work in float32.
-        with torch.autocast(self.device.type, enabled=False):
-            return self.record_losses(self.bank.encode(items, self._stamp), records).sum()
+        return self.record_losses(self.bank.encode(items, self._stamp), records).sum()
 
     def on_train_batch_start(self, batch: Batch, batch_index: int) -> None:
         self._pacer.before_step(self.trainer, batch, batch_index)
@@ -174,12 +171,6 @@ class RewardModule(FeedbackModule):
                 )
 
     test_step = validation_step
-
-    def on_validation_epoch_end(self) -> None:
-        self._report("validation")
-
-    def on_test_epoch_end(self) -> None:
-        self._report("test")
 
     def on_validation_start(self) -> None:
         # Outside a fit, it is the finished model that is asked about.
@@ -213,9 +204,10 @@ class RewardModule(FeedbackModule):
     def _trained_on_any_rank(self) -> Tensor:
         return over_ranks(self._trained.int(), "max", self.trainer.strategy).bool()
 
-    def _report(self, split: str) -> None:
+    def report(self, split: str) -> None:
         self.trainer.strategy.barrier()  # the metric's own collectives do not go through the strategy
         if not self.trainer.sanity_checking:
             self.results[split] = self.metric.compute()
             log_metrics(self, split, self.results[split])
-        self.metric.reset()
+        with torch.inference_mode(False):  # or a later fit could not add to its new states
+            self.metric.reset()

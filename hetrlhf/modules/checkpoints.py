@@ -44,12 +44,20 @@ def require_finite_weights(module: LightningModule) -> None:
         )
 
 
-def reopen_unfinished_epoch(module: LightningModule, checkpoint: dict[str, Any]) -> None:
-    """Lightning counts an epoch that `max_steps` or `max_time` cut short as done, and would skip its rest."""
-    loop = checkpoint["loops"]["fit_loop"]
-    if 0 < loop["epoch_loop.batch_progress"]["current"]["ready"] < module.trainer.num_training_batches:
+def settle_position(module: LightningModule, checkpoint: dict[str, Any]) -> None:
+    """Record the last epoch as plainly open or plainly over.
+
+    Lightning counts an epoch that `max_steps` or `max_time` cut short as done, and would skip its rest.
+    Resuming under `max_steps`, it would enter a finished epoch again, and count it twice.
+    """
+    loop, length = checkpoint["loops"]["fit_loop"], module.trainer.num_training_batches
+    batches = loop["epoch_loop.batch_progress"]
+    over = batches["current"]["completed"] >= length
+    if over or 0 < batches["current"]["ready"] < length:
         for epochs in loop["epoch_progress"].values():
-            epochs["processed"] = epochs["completed"] = epochs["started"] - 1
+            epochs["processed"] = epochs["completed"] = epochs["started"] - (not over)
+    if over:
+        batches |= {"current": dict.fromkeys(batches["current"], 0), "is_last_batch": False}
 
 
 def _frozen_names(module: LightningModule) -> set[str]:

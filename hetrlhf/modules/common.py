@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch import Tensor
 
 from hetrlhf.data.datamodule import FeedbackDataModule
@@ -30,12 +29,11 @@ from hetrlhf.modules.optimizer import OptimizerConfig
 from hetrlhf.modules.parts import StepInParts
 from hetrlhf.modules.screening import identical_as_encoded
 from hetrlhf.modules.strategy import ShardedStrategy
+from hetrlhf.modules.trainer_settings import DTYPES, require_supported
 from hetrlhf.runs.folder import load, save, trusts_remote_code
 from hetrlhf.runs.manifest import FORMAT_VERSION, is_run, pretrained_source
 
 logger = logging.getLogger(__name__)
-
-_DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 class FeedbackModule(StepInParts):
@@ -128,14 +126,6 @@ class FeedbackModule(StepInParts):
             "dropped": int(identical.sum()),
         }
 
-    def require_finite(self, loss: Tensor) -> None:
-        """Stop before the update, so that the last checkpoint is of good weights."""
-        if not loss.isfinite():
-            raise InputError(
-                f"the loss is not finite at step {self.global_step} ({loss.item()}): the weights have "
-                "diverged, or the precision overflows; lower the learning rate. The last checkpoint stays"
-            )
-
     def log_loss(self, summed: Tensor, count: float) -> None:
         """Show as train/loss the sum of `summed` [] over the ranks, divided by the sum of `count`."""
         self._loss = (summed.detach(), count)
@@ -161,20 +151,14 @@ class FeedbackModule(StepInParts):
         data = self.trainer.datamodule  # type: ignore[attr-defined]
         if not isinstance(data, FeedbackDataModule):
             raise InputError("pass a FeedbackDataModule: trainer.fit(module, datamodule=data)")
-        if self.trainer.precision not in _DTYPES:
-            raise InputError(
-                f"trainer.precision must be one of {', '.join(_DTYPES)}, not {self.trainer.precision}"
-            )
+        require_supported(self.trainer)
         strategy = self.trainer.strategy
-        sharding = isinstance(strategy, ShardedStrategy)
-        if isinstance(strategy, FSDPStrategy | ModelParallelStrategy) and not sharding:
-            raise InputError("to shard, add --config conf/trainer/fsdp.yaml or use hetrlhf's ShardedStrategy")
         if type(strategy.checkpoint_io) is TorchCheckpointIO:
             strategy.checkpoint_io = CheckpointFiles()
-        self.prepare(data, sharding)
+        self.prepare(data, isinstance(strategy, ShardedStrategy))
         for model in self._packed_models:
             if not model.sharded:
-                model.compute_in(_DTYPES[self.trainer.precision])
+                model.compute_in(DTYPES[self.trainer.precision])
 
     def configure_model(self) -> None:
         strategy = self.trainer.strategy
@@ -188,6 +172,16 @@ class FeedbackModule(StepInParts):
     def _packed_models(self) -> list[PackedModel]:
         return [self.backbone, *(judge.backbone for judge in self.judges)]
 
+    def report(self, split: str) -> None:
+        """Put the figures that the held-out steps have gathered in `results`, and log them."""
+        raise NotImplementedError
+
+    def on_validation_epoch_end(self) -> None:
+        self.report("validation")
+
+    def on_test_epoch_end(self) -> None:
+        self.report("test")
+
     def on_train_end(self) -> None:
         checkpoints.require_finite_weights(self)
 
@@ -195,7 +189,7 @@ class FeedbackModule(StepInParts):
         checkpoints.require_finite_weights(self)
         checkpoint["format_version"] = FORMAT_VERSION
         checkpoints.leave_out_frozen(self, checkpoint)
-        checkpoints.reopen_unfinished_epoch(self, checkpoint)
+        checkpoints.settle_position(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.require_known_format(checkpoint)

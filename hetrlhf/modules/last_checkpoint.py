@@ -9,9 +9,12 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+# Under SLURM, Lightning would answer SIGUSR1 by saving in the middle of a step, and load that unasked.
+_ENDING = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGUSR1")]
+
 
 class LastCheckpoint(Checkpoint):
-    """Rewrites one checkpoint after each epoch, every so many minutes, and on SIGTERM, which ends the run.
+    """Rewrites one checkpoint after each epoch, every so many minutes, and on a signal to end the run.
 
     It waits for the end of an optimiser step, since accumulated gradients are not saved.
     """
@@ -50,4 +53,5 @@ class LastCheckpoint(Checkpoint):
 
     def _on_sigterm(self, handler: Any) -> None:
         if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
+            for number in _ENDING:
+                signal.signal(number, handler)

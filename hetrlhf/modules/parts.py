@@ -1,5 +1,6 @@
 """Taking a step in parts, so that memory depends on the size of a pass and not on the batch."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from lightning import LightningModule
 from torch import Tensor
 
+from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import PADDING, Feedback, group_indices
 from hetrlhf.modules.bank import TokenBank
 from hetrlhf.modules.optimizer import clip_gradients
@@ -43,12 +45,28 @@ class StepInParts(LightningModule):
     Clipping, accumulation and loss scaling work as usual. DDP reduces once, in the last part's backward.
     """
 
-    def backward_early(self, loss: Tensor) -> Tensor:
-        """Add `loss` [] to this step's gradient now, freeing its activations; return it detached."""
-        share = loss / self.trainer.accumulate_grad_batches
+    def backward_in_parts(
+        self, losses: Sequence[Callable[[], Tensor]], weight: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """Backpropagate each loss [], times `weight`, as soon as it is made, which frees its activations.
+
+        Returns the last one, which is left to Lightning, and the detached sum of all.
+        """
+        last = total = torch.zeros((), device=self.device)
+        # The Trainer's autocast is for the backbone, which applies its own; heads and losses are in float32.
         with torch.autocast(self.device.type, enabled=False):
-            self.backward(self.trainer.precision_plugin.pre_backward(share, self))
-        return loss.detach()
+            for at, loss in enumerate(losses, 1):
+                last = loss() * weight
+                total = total + last.detach()
+                if at < len(losses):
+                    share = last / self.trainer.accumulate_grad_batches
+                    self.backward(self.trainer.precision_plugin.pre_backward(share, self))
+        if not total.isfinite():  # before the update, so that the last checkpoint is of good weights
+            raise InputError(
+                f"the loss is not finite at step {self.global_step} ({total.item()}): the weights have "
+                "diverged, or the precision overflows; lower the learning rate. The last checkpoint stays"
+            )
+        return last, total
 
     def backward(self, loss: Tensor, *args: Any, **options: Any) -> None:
         super().backward(loss, *args, **options)
@@ -58,7 +76,7 @@ class StepInParts(LightningModule):
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: Any = None
     ) -> None:
-        if gradient_clip_val:
+        if gradient_clip_val and gradient_clip_val > 0:
             scaler = getattr(self.trainer.precision_plugin, "scaler", None)
             if scaler is not None and optimizer.defaults.get("fused"):  # Lightning unscales for the others
                 scaler.unscale_(optimizer)

@@ -86,10 +86,25 @@ def test_fit_then_the_suggested_command_then_evaluate(tiny_model, tmp_path, monk
 
 def test_help_and_the_formulas_load_no_training_library():
     program = (
-        "import sys, hetrlhf.cli.main, hetrlhf.cli.commands.score; assert 'torch' not in sys.modules;"
+        "import sys, hetrlhf.cli.main, hetrlhf.cli.commands.score; main = hetrlhf.cli.main.main;"
+        "assert (main(['fit', '--help']), main(['fit', '--config', 'conf/absent.yaml'])) == (0, 2);"
+        "assert 'torch' not in sys.modules;"
         "import hetrlhf.functional; assert not {'lightning', 'transformers'} & sys.modules.keys()"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_the_short_help_names_only_options_that_the_long_helps_have(capsys):
+    for arguments in (
+        ["--help-all"],
+        *(["--model.help", "PPO", f"--model.{part}.help"] for part in ("backbone", "reward")),
+    ):
+        with pytest.raises(SystemExit, match="0"):
+            main(["fit", *arguments])
+    full = capsys.readouterr().out.replace("init_args.", "")
+    assert main(["fit", "--help"]) == 0
+    options = set(re.findall(r"--\w+(?:\.\w+)*", capsys.readouterr().out))
+    assert {option for option in options if option not in full} == {"--data.columns.annotator"}
 
 
 def test_every_module_imports_and_says_what_it_is_for():

@@ -74,6 +74,9 @@ MISHAPS = {
     "sigterm": lambda: before_call(
         2, FeedbackModule, "on_after_backward", lambda _: os.kill(os.getpid(), signal.SIGTERM)
     ),
+    "requeue": lambda: before_call(
+        1, FeedbackModule, "on_after_backward", lambda _: os.kill(os.getpid(), signal.SIGUSR1)
+    ),
     "stop": lambda: before_call(
         1, FeedbackModule, "on_after_backward", lambda module: setattr(module.trainer, "should_stop", True)
     ),
@@ -159,6 +162,17 @@ def test_sigterm_saves_the_step_in_hand(inputs, whole, tmp_path):
         TERMINATED
     ]
     assert step_of(run) == 2
+    assert run_ranks(1, attempt, inputs, "ppo", run, "requeue", "alone", {"checkpoint_minutes": 10}) == [
+        TERMINATED
+    ]
+    assert step_of(run) == 3
+
+
+def test_sigterm_without_checkpoints_is_not_success(inputs, tmp_path):
+    unsaved = {"trainer.enable_checkpointing": False}
+    assert run_ranks(1, attempt, inputs, "pooled", tmp_path / "run", "sigterm", "alone", unsaved) == [
+        TERMINATED
+    ]
 
 
 def test_a_request_to_stop_waits_for_the_end_of_an_accumulated_step(inputs, whole, tmp_path):

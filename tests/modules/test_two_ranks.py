@@ -1,6 +1,7 @@
 """Two real CPU ranks against one process. One launch runs everything, and the tests read what it left."""
 
 import json
+import logging
 import os
 import shutil
 from unittest import mock
@@ -71,6 +72,8 @@ def on_each_rank(inputs, out):
         lambda: cases.fit(inputs, "pooled", out / "cached", "fsdp", CACHED), out / "both"
     )
 
+    seen["speaks"] = logging.getLogger("hetrlhf.data").isEnabledFor(logging.WARNING)
+
     module = SFT(backbone=BackboneConfig(str(inputs / "backbone"), 0.5), optimizer=OptimizerConfig(0))
     data = FeedbackDataModule(tiny.simulated_rows(labels=1))
     trainer = tiny.train(module, data, devices=2, strategy=ShardedStrategy())
@@ -132,6 +135,10 @@ def test_a_checkpoint_from_two_ranks_goes_on_in_one_process(inputs, out, tmp_pat
     cases.fit(inputs, case, run, resume=True)
     cases.assert_same_run(run, out / f"{case}-alone", 1e-3)
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["last.ckpt"]
+
+
+def test_only_the_first_rank_prints_notes(seen):
+    assert [rank["speaks"] for rank in seen] == [True, False]
 
 
 def test_a_checkpoint_from_one_process_goes_on_in_two(out):

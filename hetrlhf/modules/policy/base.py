@@ -41,13 +41,10 @@ class PolicyModule(FeedbackModule):
         if self.device.type == "cpu":
             keep_freed_memory()
 
-    def backward_in_parts(self, losses: Sequence[Callable[[], Tensor]]) -> tuple[Tensor, Tensor]:
-        """Backpropagate each loss as it is made. Returns the last, left to Lightning, and the sum."""
-        # The Trainer's autocast is for the backbone, which applies its own; losses are in float32.
-        with torch.autocast(self.device.type, enabled=False):
-            early = sum(self.backward_early(loss()) for loss in losses[:-1])
-            last = losses[-1]() if losses else torch.zeros((), device=self.device)
-        self.require_finite(total := early + last.detach())
+    def backward_in_parts(
+        self, losses: Sequence[Callable[[], Tensor]], weight: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        last, total = super().backward_in_parts(losses, weight)
         if len(self.policy.members) > 1:
             # DDP waits for a gradient of every weight, and the last part may not have used every adapter.
             last = last + 0 * torch.stack([p.sum() for p in self.parameters() if p.requires_grad]).sum()
@@ -58,13 +55,7 @@ class PolicyModule(FeedbackModule):
 
     on_test_epoch_start = on_validation_epoch_start
 
-    def on_validation_epoch_end(self) -> None:
-        self._report("validation")
-
-    def on_test_epoch_end(self) -> None:
-        self._report("test")
-
-    def _report(self, split: str) -> None:
+    def report(self, split: str) -> None:
         figures = self.tally.means(self.trainer)
         if not self.trainer.sanity_checking:
             self.results[split] = figures

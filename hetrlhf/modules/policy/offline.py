@@ -89,12 +89,7 @@ class OfflinePolicy(PolicyModule):
         return [partial(self._summed_loss, part) for part in parts_of_step(records, self.bank)]
 
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:
-        def weighted(loss: Callable[[], Tensor]) -> Tensor:
-            return loss() * batch.weight
-
-        last, total = self.backward_in_parts(
-            [partial(weighted, loss) for loss in self.part_losses(self.targets(batch))]
-        )
+        last, total = self.backward_in_parts(self.part_losses(self.targets(batch)), batch.weight)
         self.log_loss(total, batch.weight * len(batch.records))
         return last
 

@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 class PPO(PolicyModule):
     """A step is one update. Each batch of prompts is sampled once, and then fills several steps."""
 
-    kinds = ("prompts", "demonstrations", "comparisons", "rankings", "ratings", "opinions")
+    kinds = ("prompts", "demonstrations", "comparisons")
     responses_only = True
 
     def __init__(
