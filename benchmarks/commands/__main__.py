@@ -2,43 +2,30 @@
 
     python benchmarks/commands [JOB_PATTERN ...] [--work FOLDER] [--list] [--prepare]
 
-Each side runs alone in a fresh process with an empty cache. `command` is that process's whole time. `call` is
-the part after its libraries are imported, which is what the Python function takes.
+Each side runs alone in a fresh process with an empty cache. `command` is the whole time of the command as it
+is typed, or of the peer's script. `call` is what the Python function takes, once its libraries are imported.
 """
 
 import argparse
 import fnmatch
-import importlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from inputs import Inputs
 from jobs import JOBS, OUT, Sides
 
-_MODELS = (
-    "transformers.modeling_utils",
-    "transformers.modeling_layers",
-    "transformers.models.auto.tokenization_auto",
-)
-# What each side would import during its call. Any other command imports `_MODELS` and our run folder.
-_LIBRARIES = {
-    **dict.fromkeys(("fit", "share_of_peak", "experiment"), ("hetrlhf.api.fit", *_MODELS)),
-    "pool": ("hetrlhf.convex.vcg", "pyarrow.json", "pyarrow.compute"),
-    "evaluate": ("hetrlhf.runs.folder", "hetrlhf.metrics.measure", *_MODELS),
-    "compare": ("hetrlhf.runs.folder", "hetrlhf.analysis.report", *_MODELS),
-    **{f"transformers_{task}": _MODELS for task in ("scores", "training", "samples", "copy")},
-    "embeddings": _MODELS,
-    "regressions": ("sklearn.linear_model", "pandas", *_MODELS),
-    "pandas_pool": ("pandas", "pyarrow.json"),
-    "datasets_map": ("datasets", *_MODELS),
-}
+from hetrlhf.cli.main import COMMANDS
+
+_WORKER = str(Path(__file__).with_name("worker.py"))
+_COLUMNS = ("job", "rows", "command", "call", "GB", "peer's command", "call", "GB", "speed", "of call", "")
 
 
 @dataclass(frozen=True)
@@ -49,30 +36,11 @@ class Timing:
     remark: str
 
 
-def work(task: list[Any]) -> None:
-    """Run one side in this process, and print its call's seconds and its remark."""
-    import peers
-    import stages
-
-    from hetrlhf.cli.main import main
-
-    for library in _LIBRARIES.get(task[0], ("hetrlhf.runs.folder", *_MODELS)):
-        importlib.import_module(library)
-    start, remark = time.perf_counter(), ""
-    if hasattr(stages, task[0]):
-        remark = getattr(stages, task[0])(*task[1:])
-    elif hasattr(peers, task[0]):
-        getattr(peers, task[0])(*task[1:])
-    elif status := main(task):
-        raise SystemExit(status)
-    print("\n" + json.dumps([time.perf_counter() - start, remark]))
-
-
-def timed(task: list[Any], cache: str, as_typed: bool = False) -> Timing:
-    """`as_typed` runs the command itself, for jobs that are nothing but starting up."""
+def timed(task: list[Any], cache: str, as_typed: bool = False, fails: bool = False) -> Timing:
+    """`as_typed` runs the `hetrlhf` program itself, and otherwise a worker makes the call."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as output:
         task = [each.replace(OUT, f"{scratch}/out") if isinstance(each, str) else each for each in task]
-        arguments = ["-m", "hetrlhf", *task] if as_typed else [__file__, "--worker", json.dumps(task)]
+        arguments = ["-m", "hetrlhf", *task] if as_typed else [_WORKER, json.dumps(task)]
         environment = os.environ | {"HETRLHF_CACHE": cache, "HF_HUB_OFFLINE": "1"}
         start = time.perf_counter()
         process = subprocess.Popen(
@@ -82,25 +50,35 @@ def timed(task: list[Any], cache: str, as_typed: bool = False) -> Timing:
         seconds = time.perf_counter() - start
         output.seek(0)
         printed = output.read()
-    if os.waitstatus_to_exitcode(status) not in ((0, 2) if as_typed else (0,)):
+    if os.waitstatus_to_exitcode(status) != (2 if fails else 0):
         raise SystemExit(f"{task} failed:\n{printed[-3000:]}")
     call, remark = (None, "") if as_typed else json.loads(printed.splitlines()[-1])
     return Timing(seconds, call, usage.ru_maxrss / 1e6, remark)
 
 
 def report(name: str, rows: int, sides: Sides, with_peer: bool) -> None:
-    def show(label: str, ours: Timing, peer: Timing | None) -> None:
-        cells = [label, f"{rows:,}" if rows else "", f"{ours.command:.2f}"]
-        cells += [f"{ours.call:.2f}" if ours.call else "", f"{ours.gigabytes:.2f}"]
+    def show(label: str, ours: Timing, peer: Timing | None = None) -> None:
+        cells = [label, f"{rows:,}" if rows else ""]
+        for side in filter(None, (ours, peer)):
+            cells += [f"{figure:.2f}" if figure else "" for figure in astuple(side)[:3]]
         if peer and peer.call and ours.call:
-            cells += [f"{peer.call:.2f}", f"{peer.gigabytes:.2f}", f"{peer.call / ours.call:.1f}x"]
-        print("| " + " | ".join([*cells, *[""] * (8 - len(cells)), ours.remark]) + " |", flush=True)
+            cells += [f"{peer.command / ours.command:.1f}x", f"{peer.call / ours.call:.1f}x"]
+        _print_row([*cells, *[""] * (len(_COLUMNS) - 1 - len(cells)), ours.remark])
 
-    with tempfile.TemporaryDirectory() as cache:
-        ours = timed(sides.ours, cache, as_typed=not rows)
-        show(name, ours, timed(sides.peer, cache) if sides.peer and with_peer else None)
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as own_cache:
+        if not rows:
+            return show(name, timed(sides.ours, cache, as_typed=True, fails=sides.fails))
+        ours = timed(sides.ours, cache)
+        peer = timed(sides.peer, cache) if sides.peer and with_peer else None
+        if sides.ours[0] in COMMANDS:
+            ours = replace(ours, command=timed(sides.ours, own_cache, as_typed=True).command)
+        show(name, ours, peer)
         if sides.again:
-            show(f"{name}, again", timed(sides.ours, cache), None)
+            show(f"{name}, again", timed(sides.ours, cache))
+
+
+def _print_row(cells: Sequence[str]) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)
 
 
 def main() -> None:
@@ -112,10 +90,7 @@ def main() -> None:
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--list", action="store_true", help="name the jobs, and run none")
     parser.add_argument("--prepare", action="store_true", help="make the inputs in --work, and time nothing")
-    parser.add_argument("--worker", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.worker:
-        return work(arguments.worker)
     names = [name for name in JOBS if any(fnmatch.fnmatch(name, each) for each in arguments.patterns)]
     if arguments.list or not names:
         return print(*names or ["No such job. There are:", *JOBS], sep="\n")
@@ -125,11 +100,8 @@ def main() -> None:
             # In a process of its own, since a child's peak memory starts from its parent's.
             command = [sys.executable, __file__, *sys.argv[1:], "--prepare", "--work", str(inputs.folder)]
             subprocess.run(command, check=True)
-            print(
-                "| job | rows | command | call | GB | peer's call | peer's GB | speed | |\n"
-                + "| --- " * 9
-                + "|"
-            )
+            _print_row(_COLUMNS)
+            _print_row(["---"] * len(_COLUMNS))
         for name in names:
             sizes = JOBS[name].sizes
             for rows in {"small": sizes[:1], "large": sizes[-1:], None: sizes}[arguments.only]:
@@ -139,7 +111,7 @@ def main() -> None:
                     print(f"Skipped {name}: {error}", file=sys.stderr)
                     continue
                 if not arguments.prepare:
-                    report(name, rows, sides, rows == sizes[0] and not arguments.no_peers)
+                    report(name, rows, sides, not arguments.no_peers)
 
 
 if __name__ == "__main__":

@@ -12,9 +12,11 @@ from hetrlhf.feedback.read import read_feedback
 from hetrlhf.files import atomic, write_json_lines
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim")
 RANDOM_MODELS = {
-    "tiny-llama": ("llama", {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}),
-    "small-qwen3": ("qwen3", {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 6}),
+    "tiny-llama": ("llama", (64, 128, 2, 2, 32)),
+    "small-qwen3": ("qwen3", (384, 1024, 6, 2, 192)),
+    "wide-llama": ("llama", (2048, 5632, 16, 16, 128)),
 }
 HUB_MODELS = {
     "pythia": "EleutherAI/pythia-70m",
@@ -99,7 +101,15 @@ class Inputs:
         write_json_lines(path, lines)
 
     def backbone(self, name: str) -> str:
-        return HUB_MODELS.get(name) or self.random_model(name)
+        return self.hub_model(name) if name in HUB_MODELS else self.random_model(name)
+
+    @kept()
+    def hub_model(self, path: Path, name: str) -> None:
+        """A copy, since the jobs are timed offline."""
+        import transformers
+
+        for kind in (transformers.AutoModel, transformers.AutoTokenizer):
+            kind.from_pretrained(HUB_MODELS[name]).save_pretrained(path)
 
     @kept()
     def random_model(self, path: Path, name: str) -> None:
@@ -107,11 +117,9 @@ class Inputs:
         import transformers
 
         architecture, sizes = RANDOM_MODELS[name]
-        heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": sizes["hidden_size"] // 2}
+        shape = dict(zip(_SIZES, sizes, strict=True)) | {"num_key_value_heads": 2}
         ids = {"vocab_size": len(_tokenizer()), "bos_token_id": 1, "eos_token_id": 2}
-        config = transformers.AutoConfig.for_model(
-            architecture, tie_word_embeddings=True, **sizes | heads | ids
-        )
+        config = transformers.AutoConfig.for_model(architecture, tie_word_embeddings=True, **shape | ids)
         torch.manual_seed(0)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(path)
         _tokenizer().save_pretrained(path)

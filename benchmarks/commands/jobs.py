@@ -21,13 +21,15 @@ class Sides:
     """The name of a function in `peers.py` and its arguments."""
     again: bool = False
     """Time ours a second time, with the cache that the first left."""
+    fails: bool = False
+    """Ours is a mistake, which the command should name."""
 
 
 @dataclass(frozen=True)
 class Job:
     sides: Callable[[Inputs, int], Sides]
     sizes: tuple[int, ...]
-    """In rows. The peer, whose time is in proportion to them, runs on the first alone."""
+    """In rows."""
 
 
 def _table(inputs: Inputs, shape: str, rows: int, annotators: int, who: str = "a") -> str:
@@ -121,21 +123,21 @@ def read(inputs: Inputs, rows: int) -> Sides:
     return Sides(["read_and_pack", name, data], ["datasets_map", name, data, OUT], again=True)
 
 
-def peak(inputs: Inputs, rows: int) -> Sides:
-    return Sides(["share_of_peak", inputs.backbone("smollm2"), inputs.real_tldr(rows, 20), OUT])
+def peak(backbone: str, inputs: Inputs, rows: int) -> Sides:
+    return Sides(["share_of_peak", inputs.backbone(backbone), inputs.real_tldr(rows, 20), OUT])
 
 
-def typed(*words: str) -> Job:
-    return Job(lambda *_: Sides(list(words)), (0,))
+def typed(*words: str, fails: bool = False) -> Job:
+    return Job(lambda *_: Sides(list(words), fails=fails), (0,))
 
 
 _BOTH = (SMALL, TENFOLD)
 JOBS = {
     "start-help": typed("--help"),
-    "start-mistyped": typed("scroe"),
+    "start-mistyped": typed("scroe", fails=True),
     "start-score-help": typed("score", "--help"),
     "start-fit-help": typed("fit", "--help"),
-    "start-missing-file": typed("pool", "absent.csv", "--alpha", "0", "--out", OUT),
+    "start-missing-file": typed("pool", "absent.csv", "--alpha", "0", "--out", OUT, fails=True),
     # Each command, on a model so small that the time is our own code's.
     "size-fit": Job(partial(fit, "tiny-llama", "usual", config="shared"), _BOTH),
     "size-score": Job(partial(score, "tiny-llama", "usual"), _BOTH),
@@ -143,11 +145,11 @@ JOBS = {
     "size-compare": Job(partial(compare, "tiny-llama", "usual"), _BOTH),
     "size-adapt": Job(adapt, _BOTH),
     "size-ask": Job(ask, _BOTH),
-    "size-generate": Job(generate, (100, 1000)),
+    "size-generate": Job(generate, _BOTH),
     "size-export": Job(export, (1,)),
-    "size-experiment": Job(experiment, (100, 1000)),
+    "size-experiment": Job(experiment, _BOTH),
     **{
-        f"size-{config}": Job(partial(fit_policy, config), (100, 1000))
+        f"size-{config}": Job(partial(fit_policy, config), _BOTH)
         for config in ("sft", "dpo", "cluster_dpo", "pop_dpo", "ppo")
     },
     "size-pool": Job(pool, (400_000, 4_000_000)),
@@ -163,7 +165,9 @@ JOBS = {
     "fit-chat": Job(partial(fit, "small-qwen3", "chat"), (96,)),
     "fit-wide": Job(partial(fit, "tiny-llama", "wide"), (2000,)),
     "fit-encoder": Job(partial(fit, "minilm", "usual"), (240,)),
-    "fit-peak": Job(peak, (256,)),
+    "compare-encoder": Job(partial(compare, "minilm", "usual"), (USUAL, TENFOLD)),
+    "peak-135m": Job(partial(peak, "smollm2"), (674,)),
+    "peak-800m": Job(partial(peak, "wide-llama"), (674,)),
     # Many annotators.
     "annotators-1": Job(partial(score, "small-qwen3", "usual", annotators=1, peer=False), (1000,)),
     "annotators-1000": Job(partial(score, "small-qwen3", "usual", annotators=1000, peer=False), (1000,)),

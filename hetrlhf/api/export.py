@@ -19,7 +19,6 @@ def export(run: str | Path, out: str | Path, *, member: str | None = None, adapt
     require_unused(out)
     if adapter and manifest["type"] == "reward":
         raise InputError(f"{run}: only a policy exports as an adapter, and this is a reward run")
-    from hetrlhf.runs.export_policy import export_adapter, export_merged
     from hetrlhf.runs.export_reward import export_reward, require_expressible
     from hetrlhf.runs.folder import load
 
@@ -33,8 +32,11 @@ def export(run: str | Path, out: str | Path, *, member: str | None = None, adapt
     with atomic(out) as folder:
         if manifest["type"] == "reward":
             export_reward(model, index, folder)
-        elif adapter:
-            export_adapter(model, index, folder, out)
         else:
-            export_merged(model, index, folder)
+            from hetrlhf.runs.export_policy import export_adapter, export_merged  # loads peft
+
+            if adapter:
+                export_adapter(model, index, folder, out)
+            else:
+                export_merged(model, index, folder)
     return out

@@ -119,12 +119,8 @@ def _uniform_lines(text: str, table: Table) -> Table | None:
         # The types are given, or Arrow would turn text that looks like a date into one.
         fields = orjson.loads(text[: text.find("\n")]).items()
         schema = pyarrow.schema({key: _ARROW_TYPES[type(cell)] for key, cell in fields})
-        data = text.encode()
-        rows = pyarrow.json.read_json(
-            pyarrow.py_buffer(data),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            pyarrow.json.ParseOptions(schema, unexpected_field_behavior="error"),
-        )
+        options = pyarrow.json.ParseOptions(schema, unexpected_field_behavior="error")
+        rows = pyarrow.json.read_json(pyarrow.py_buffer(text.encode()), parse_options=options)
     except (ValueError, KeyError, AttributeError):
         return None
     return table_of_arrow(rows, table) if len(rows) == len(table) else None

@@ -16,6 +16,7 @@ from hetrlhf.errors import InputError
 from hetrlhf.feedback.read import require_kind
 from hetrlhf.feedback.records import TRAIN, Feedback, Kind
 from hetrlhf.models.config import BackboneConfig
+from hetrlhf.models.heap import keep_freed_memory
 from hetrlhf.models.mapped import mapped_weights
 from hetrlhf.models.packed_model import PackedModel
 from hetrlhf.models.policy import Policy
@@ -181,6 +182,10 @@ class FeedbackModule(StepInParts):
 
     def on_test_epoch_end(self) -> None:
         self.report("test")
+
+    def on_train_start(self) -> None:
+        if self.device.type == "cpu" and not self.backbone.fully_frozen:
+            keep_freed_memory()
 
     def on_train_end(self) -> None:
         checkpoints.require_finite_weights(self)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback
-from hetrlhf.models.heap import keep_freed_memory
 from hetrlhf.models.policy import Policy
 from hetrlhf.modules.common import FeedbackModule
 from hetrlhf.modules.optimizer import adamw
@@ -36,10 +35,6 @@ class PolicyModule(FeedbackModule):
 
     def configure_optimizers(self) -> Any:
         return adamw(self.optimizer_config, self.policy, None)
-
-    def on_train_start(self) -> None:
-        if self.device.type == "cpu":
-            keep_freed_memory()
 
     def backward_in_parts(
         self, losses: Sequence[Callable[[], Tensor]], weight: float = 1.0
