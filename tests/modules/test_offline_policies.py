@@ -209,7 +209,7 @@ def planted_votes(groups=3, annotators=9, labels=24):
     return rows
 
 
-@pytest.mark.parametrize(("start", "groups"), [("partition", 3), ("annotator", 2)])
+@pytest.mark.parametrize(("start", "groups"), [("words", 3), ("partition", 3), ("annotator", 2)])
 def test_cluster_dpo_finds_planted_groups_and_serves_each_better_than_pooled_dpo(start, groups, language):
     seed_everything(0, verbose=False)
     settings = {"beta": 0.5, "backbone": BackboneConfig(language, 0.5, 8), "optimizer": OptimizerConfig(1e-3)}
@@ -225,6 +225,26 @@ def test_cluster_dpo_finds_planted_groups_and_serves_each_better_than_pooled_dpo
 
     for group in range(groups):
         assert shares(clustered, found[group])[group] > shares(pooled, 0)[group] + 0.05
+
+
+def test_cluster_dpo_starts_near_the_planted_groups_before_any_step(language):
+    module = ClusterDPO(4, backbone=BackboneConfig(language, 0.5))
+    module.prepare(data_of(planted_votes(groups=4, annotators=20)))
+    assert adjusted_rand_score(np.arange(20) % 4, module.membership.cluster) > 0.8
+
+
+def test_cluster_dpo_starts_on_one_ranking_for_each_cluster_and_refuses_fewer(language):
+    def losses(*orders):
+        rows = [
+            {"prompt": "a", "response": word, "rank": rank, "annotator": str(who)}
+            for who, order in enumerate(orders)
+            for rank, word in enumerate(order)
+        ]
+        return watched(ClusterDPO(3, backbone=BackboneConfig(language, 0.5)), data_of(rows)).losses
+
+    assert losses("ab", "ab", "ab") == pytest.approx([math.log(2)], abs=1e-4)
+    with pytest.raises(InputError, match="3 clusters need as many annotators, not 2"):
+        losses("ab", "ba", "a")
 
 
 def test_no_cluster_is_left_empty_when_everyone_agrees(language):

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hetrlhf.data.datamodule import run_seed
+from hetrlhf.data.datamodule import FeedbackDataModule, run_seed
 from hetrlhf.data.loader import Batch
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import ANONYMOUS, TRAIN, Feedback
 from hetrlhf.models.policy.model import Policy, Request
 from hetrlhf.modules.parts import parts_of_step
 from hetrlhf.modules.policy.dpo import DPO
+from hetrlhf.modules.policy.first_clusters import clusters_by_words
 from hetrlhf.modules.policy.membership import Membership
 from hetrlhf.modules.ranks import from_all_ranks
 from hetrlhf.runs.manifest import read_manifest
@@ -33,7 +34,7 @@ class ClusterDPO(DPO):
         self,
         clusters: int | None = None,
         start_run: str | None = None,
-        start: Literal["partition", "annotator"] = "partition",
+        start: Literal["words", "partition", "annotator"] = "words",
         memory: int = 32,
         **dpo: Any,
     ) -> None:
@@ -41,8 +42,8 @@ class ClusterDPO(DPO):
         Args:
             clusters: how many there are: by default as in `start_run`, or else 2.
             start_run: a run whose clusters are the first assignment, such as `compare`'s best/.
-            start: otherwise, partition deals all annotators out at random; annotator is the paper's,
-                which starts each policy on one of them.
+            start: otherwise, words clusters the annotators by the words that they prefer; partition deals
+                them out at random; annotator is the paper's, which starts each policy on one of them.
             memory: about how many of an annotator's latest records decide their cluster.
         """
         super().__init__(**dpo)
@@ -65,15 +66,19 @@ class ClusterDPO(DPO):
         if (nameless := training.annotator == ANONYMOUS).any():
             row = training.rows[nameless, 0].min() + 1
             raise InputError(f"{feedback.source}, data row {row}: ClusterDPO needs every row's annotator")
-        if (count := len(np.unique(training.annotator))) < (self.clusters or 2):
-            raise InputError(
-                f"{feedback.source}: {self.clusters or 2} clusters need as many annotators, not {count}"
-            )
+        self._require_enough_annotators(feedback)
 
     def load_policy(self, feedback: Feedback) -> Policy:
-        self.membership = Membership(feedback, self.clusters or 2, self.memory)
-        self.membership.begin(self._known, self.start == "annotator", run_seed())
         return Policy(self.source_config(), [str(cluster) for cluster in range(self.clusters or 2)])
+
+    def build(self, data: FeedbackDataModule) -> None:
+        super().build(data)
+        self._require_enough_annotators(data.feedback)  # tokenising may have left some with no record
+        count = len(self.policy.members)
+        if self.start == "words" and not self._known:
+            self._known = clusters_by_words(self.bank, data.feedback, count, run_seed())
+        self.membership = Membership(data.feedback, count, self.memory)
+        self.membership.begin(self._known, self.start == "annotator", run_seed())
 
     def part_losses(self, records: Feedback) -> list[Callable[[], Tensor]]:
         """A policy runs once on each prompt: with gradients only if one of its annotators judged it."""
@@ -123,7 +128,8 @@ class ClusterDPO(DPO):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        self.membership.reopen()
+        # Machines may round differently, and so guess differently.
+        self.membership.load_state_dict(self.trainer.strategy.broadcast(self.membership.state_dict()))
         self.policy.annotators = {}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -134,6 +140,12 @@ class ClusterDPO(DPO):
         super().on_load_checkpoint(checkpoint)
         self.membership.load_state_dict(checkpoint["membership"])
         self.policy.annotators = {}
+
+    def _require_enough_annotators(self, feedback: Feedback) -> None:
+        if (count := len(np.unique(feedback.part(TRAIN).annotator))) < (self.clusters or 2):
+            raise InputError(
+                f"{feedback.source}: {self.clusters or 2} clusters need as many annotators, not {count}"
+            )
 
     def _own_loss(self, records: Feedback, member: int) -> Tensor:
         losses = super().record_figures(records, member)["loss"]
