@@ -11,6 +11,8 @@ import orjson
 
 from hetrlhf.errors import InputError
 
+_NOT_JSON = (".csv", ".tsv", ".parquet", ".xlsx", ".gz")
+
 
 @contextmanager
 def atomic(path: str | Path) -> Iterator[Path]:
@@ -34,7 +36,9 @@ def require_unused(folder: str | Path) -> None:
 
 
 def require_output_file(out: str | Path | None, *inputs: object) -> None:
-    """Refuse, before any work is done, to replace an input, or anything but a plain file."""
+    """Refuse, before any work is done, a misleading name, or to replace an input or what is no file."""
+    if out is not None and Path(out).suffix.lower() in _NOT_JSON:
+        raise InputError(f"{out}: the output is JSON text, so name it .jsonl or .json")
     if out is None or not (path := Path(out).resolve()).exists():
         return
     if not path.is_file():

@@ -19,7 +19,7 @@ def shipped_config(path: str | Path) -> Path:
         return path
     if path.parts[:1] == ("conf",) and shipped.is_file():
         return shipped
-    raise InputError(f"{path}: no such config file")
+    raise InputError(f"{path}: no such config file; `hetrlhf fit --help` lists the shipped ones")
 
 
 def with_shipped_configs(arguments: list[str]) -> tuple[list[str], list[Path]]:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 import time
 import uuid
 import warnings
@@ -24,6 +25,7 @@ from hetrlhf.errors import InputError
 from hetrlhf.models.backbone import fastest_dtype
 from hetrlhf.modules import FeedbackModule
 from hetrlhf.modules.last_checkpoint import LastCheckpoint
+from hetrlhf.modules.progress import ProgressLines
 from hetrlhf.modules.trainer_settings import require_supported
 from hetrlhf.runs.manifest import is_run
 
@@ -103,10 +105,10 @@ class Configured(LightningCLI):
             options["accelerator"] = "cpu"  # and not a Mac's MPS
         if settings.enable_checkpointing is not False:
             callbacks.append(LastCheckpoint(self.run_dir / LAST_CHECKPOINT, self.config.checkpoint_minutes))
-        if settings.enable_progress_bar is not False and not any(
-            isinstance(c, ProgressBar) for c in callbacks
-        ):
-            callbacks.append(TQDMProgressBar())
+        has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+        if settings.enable_progress_bar is not False and not has_bar:
+            options["enable_progress_bar"] = drawn = settings.enable_progress_bar or sys.stdout.isatty()
+            callbacks.append(TQDMProgressBar() if drawn else ProgressLines())
         if settings.logger in (None, True):
             options["logger"] = TensorBoardLogger(self.run_dir, name="", version="", default_hp_metric=False)
         return super().instantiate_trainer(**options, callbacks=callbacks, default_root_dir=self.run_dir)
@@ -160,6 +162,11 @@ def _explained(error: BaseException, configs: list[Path]) -> InputError:
         if isinstance(cause, InputError):
             return cause
         cause = cause.__cause__ or cause.__context__
+    if stray := re.search(r'[Uu]nrecognized arguments: (.*)|Unable to load config "(.*)"', str(error)):
+        return InputError(
+            f"fit does not take {stray[1] or stray[2]!r} like this: name the model with --config, the table "
+            "with --data.path, and the output with --run_dir (see `hetrlhf fit --help`)"
+        )
     if not configs and "model" in str(error):
         return InputError(NEEDS_CONFIG)
     if unknown := re.search(
@@ -181,4 +188,5 @@ def _explained(error: BaseException, configs: list[Path]) -> InputError:
     )
     message = " ".join(line for line in lines if not re.match(noise, line))
     setting = f"{'.'.join(outer[1::2])}: " if outer else ""
-    return InputError(f"{', '.join(path.name for path in configs)} or the options: {setting}{message:.240}")
+    places = " or ".join([*(path.name for path in configs), "the options"])
+    return InputError(f"{places}: {setting}{message:.240}")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hetrlhf.api.opening import Precision, Run, check_alpha_and_level, open_run, report_reading
+from hetrlhf.api.opening import Precision, Run, about_run, check_alpha_and_level, open_run, report_reading
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import ANONYMOUS, Feedback
 from hetrlhf.feedback.sources import Source
@@ -36,6 +36,7 @@ def score(
     confidence level, each reward gains its limits: `reward_interval`, or `chosen_` and `rejected_interval`.
     """
     require_output_file(out, data)
+    about_run(run)
     feedback = read_feedback(data, columns, responses_only=True)
     require_kind(feedback, ("comparisons", "demonstrations"), "score")
     check_alpha_and_level(alpha, interval)

@@ -49,6 +49,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(argv: list[str]) -> None:
+    if argv == ["--version"]:
+        from importlib.metadata import version
+
+        return print("hetrlhf", version("hetrlhf"))
     parser = _Parser(prog="hetrlhf", description="RLHF for when annotators disagree.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     parsers = {

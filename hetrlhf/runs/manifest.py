@@ -23,7 +23,9 @@ def read_manifest(run: str | Path, expected: Literal["reward", "policy"] | None 
     """A run's `model/model.json`, if it is of the `expected` type; None takes either."""
     path = Path(run) / MODEL_FOLDER / MANIFEST
     if not is_run(run):
-        raise InputError(f"{run}: not a finished run folder: it has no {MODEL_FOLDER}/{MANIFEST}")
+        best = Path(run) / "best"
+        cause = f"did you mean {best}?" if is_run(best) else f"it has no {MODEL_FOLDER}/{MANIFEST}"
+        raise InputError(f"{run}: not a finished run folder: {cause}")
     try:
         manifest = orjson.loads(path.read_bytes())
         newer = manifest["format_version"] > FORMAT_VERSION

@@ -4,13 +4,18 @@ import pkgutil
 import re
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import huggingface_hub
 import pytest
 
 import hetrlhf
 from hetrlhf.cli.main import main
-from tests.tiny import simulated_rows, write_rows
+from hetrlhf.data import FeedbackDataModule
+from hetrlhf.models.config import BackboneConfig
+from hetrlhf.modules import PooledReward, progress
+from tests.tiny import simulated_rows, train, write_rows
 
 SHARED = [
     "fit",
@@ -54,6 +59,11 @@ FILES = {
         (["fit"], ["--config"]),
         (["score", "nowhere", "anonymous.csv", "--out", "out"], ["nowhere", "not a finished run"]),
         (["scor"], ["scor"]),
+        (["fit", "anonymous.csv"], ["'anonymous.csv'", "--data.path"]),
+        ([*SHARED, "--data", "anonymous.csv"], ["'anonymous.csv'", "--data.path"]),
+        ([*SHARED, "--out", "folder"], ["'--out folder'", "--run_dir"]),
+        (["score", "anonymous.csv", ".", "--out", "../out"], ["anonymous.csv", "not a finished run"]),
+        (["score", "nowhere", "anonymous.csv", "--out", "out.CSV"], ["out.CSV", ".jsonl"]),
     ],
 )
 def test_bad_input_ends_in_one_short_message_and_writes_nothing(
@@ -75,13 +85,31 @@ def test_fit_then_the_suggested_command_then_evaluate(tiny_model, tmp_path, monk
     write_rows(tmp_path / "votes.jsonl", rows)
     assert main([*SHARED, "--model.backbone.name", tiny_model(), "--data.path", "votes.jsonl"]) == 0
     printed = capsys.readouterr().out
-    assert "pooled" in printed and "personalised" in printed
+    assert "pooled" in printed and "personalised" in printed and "\r" not in printed
     assert main(printed.splitlines()[-1].split()[1:]) == 0
     assert len((tmp_path / "scores.jsonl").read_text().splitlines()) == len(rows)
     write_rows(tmp_path / "new.jsonl", [row | {"worker": "new"} for row in rows[:3]])
     assert main(["evaluate", "run", "new.jsonl", "--out", "m.json", "--columns", "annotator=worker"]) == 0
     assert "3 rows are by annotators unseen" in capsys.readouterr().err
     assert json.loads((tmp_path / "m.json").read_text())["records"] == 3
+
+
+def test_a_log_gets_lines_of_progress(tiny_model, monkeypatch):
+    monkeypatch.setattr(progress.logger, "info", (lines := []).append)
+    module, data = (
+        PooledReward(BackboneConfig(tiny_model())),
+        FeedbackDataModule(simulated_rows(), batch_size=20),
+    )
+    train(module, data, callbacks=[progress.ProgressLines(seconds=0)])
+    assert [line.partition(", train/loss 0.")[0] for line in lines] == [
+        f"Epoch 0, batch {n} of 2" for n in (1, 2)
+    ]
+
+
+def test_the_version_is_the_package_s(capsys):
+    assert main(["--version"]) == 0
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert capsys.readouterr().out == f"hetrlhf {project['version']}\n"
 
 
 def test_help_and_the_formulas_load_no_training_library():
