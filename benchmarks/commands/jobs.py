@@ -73,16 +73,16 @@ def compare(backbone: str, shape: str, inputs: Inputs, rows: int, *, labels: int
     return Sides(["compare", data, "--backbone", name, "--out", OUT], peer if shape != "crowd" else None)
 
 
-def adapt(inputs: Inputs, rows: int, *, annotators: int = 20) -> Sides:
+def adapt(backbone: str, inputs: Inputs, rows: int, *, annotators: int = 20) -> Sides:
     data = _table(inputs, "usual", rows, rows // 20, "new")
-    peer = ["regressions", inputs.backbone("tiny-llama"), data, True, 0]
-    return Sides(["adapt", inputs.run("tiny-llama", annotators), data, "--out", OUT], peer)
+    peer = ["regressions", inputs.backbone(backbone), data, True, 0]
+    return Sides(["adapt", inputs.run(backbone, annotators), data, "--out", OUT], peer)
 
 
-def ask(inputs: Inputs, rows: int) -> Sides:
+def ask(backbone: str, inputs: Inputs, rows: int) -> Sides:
     data = _table(inputs, "usual", rows, 20)
-    ours = ["ask", inputs.run("tiny-llama", 20), data, "--annotator", "new", "--out", OUT]
-    return Sides(ours, ["embeddings", inputs.backbone("tiny-llama"), data])
+    ours = ["ask", inputs.run(backbone, 20), data, "--annotator", "new", "--out", OUT]
+    return Sides(ours, ["embeddings", inputs.backbone(backbone), data])
 
 
 def fit_policy(config: str, inputs: Inputs, rows: int) -> Sides:
@@ -143,8 +143,8 @@ JOBS = {
     "size-score": Job(partial(score, "tiny-llama", "usual"), _BOTH),
     "size-evaluate": Job(partial(score, "tiny-llama", "usual", command="evaluate"), _BOTH),
     "size-compare": Job(partial(compare, "tiny-llama", "usual"), _BOTH),
-    "size-adapt": Job(adapt, _BOTH),
-    "size-ask": Job(ask, _BOTH),
+    "size-adapt": Job(partial(adapt, "tiny-llama"), _BOTH),
+    "size-ask": Job(partial(ask, "tiny-llama"), _BOTH),
     "size-generate": Job(generate, _BOTH),
     "size-export": Job(export, (1,)),
     "size-experiment": Job(experiment, _BOTH),
@@ -166,6 +166,9 @@ JOBS = {
     "fit-wide": Job(partial(fit, "tiny-llama", "wide"), (2000,)),
     "fit-encoder": Job(partial(fit, "minilm", "usual"), (240,)),
     "compare-encoder": Job(partial(compare, "minilm", "usual"), (USUAL, TENFOLD)),
+    "compare-causal": Job(partial(compare, "pythia", "usual"), (USUAL,)),
+    "adapt-causal": Job(partial(adapt, "pythia"), (SMALL,)),
+    "ask-causal": Job(partial(ask, "pythia"), (SMALL,)),
     "peak-135m": Job(partial(peak, "smollm2"), (674,)),
     "peak-800m": Job(partial(peak, "wide-llama"), (674,)),
     # Many annotators.
@@ -179,6 +182,6 @@ JOBS = {
     "crowd-evaluate": Job(
         partial(score, "tiny-llama", "crowd", annotators=CROWD, command="evaluate", peer=False), (2 * CROWD,)
     ),
-    "crowd-adapt": Job(partial(adapt, annotators=CROWD), (SMALL,)),
+    "crowd-adapt": Job(partial(adapt, "tiny-llama", annotators=CROWD), (SMALL,)),
     "crowd-compare": Job(partial(compare, "tiny-llama", "crowd", labels=2), (2 * CROWD,)),
 }
