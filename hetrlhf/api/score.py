@@ -36,10 +36,10 @@ def score(
     confidence level, each reward gains its limits: `reward_interval`, or `chosen_` and `rejected_interval`.
     """
     require_output_file(out, data)
+    check_alpha_and_level(alpha, interval)
     about_run(run)
     feedback = read_feedback(data, columns, responses_only=True)
     require_kind(feedback, ("comparisons", "demonstrations"), "score")
-    check_alpha_and_level(alpha, interval)
     model = open_run(run, precision)
     if alpha is not None:  # nobody is unseen when no row's annotator is used
         feedback = replace(feedback, annotator=np.full(len(feedback), ANONYMOUS))
