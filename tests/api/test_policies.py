@@ -1,5 +1,4 @@
 import json
-import logging
 
 import pytest
 import torch
@@ -158,10 +157,9 @@ def test_an_annotator_whom_nothing_would_serve_is_refused(language, reward_run):
             hetrlhf.generate(language, PROMPTS, annotator="simulated-000", **options)
 
 
-def test_a_short_model_leaves_half_its_length_for_the_response(language, caplog, monkeypatch):
+def test_a_short_model_leaves_half_its_length_for_the_response(language, caplog):
     policy = Policy(BackboneConfig(language, 1, max_length=8))
     policy.text.stops = []
-    monkeypatch.setattr(logging.getLogger("hetrlhf"), "propagate", True)
     (line,) = hetrlhf.generate(policy, [{"prompt": "a b c d e f"}])
     assert len(line["response"].split()) == 4 and "1 prompts lost their middle" in caplog.text
     with pytest.raises(InputError, match="leaves no room for a prompt"):

@@ -1,5 +1,4 @@
 import json
-import logging
 import math
 import os
 
@@ -83,8 +82,7 @@ def test_neither_a_pipe_nor_a_file_of_answers_is_replaced(run, tmp_path):
         hetrlhf.ask(run, ROWS, "dana", 1, out)
 
 
-def test_score_counts_cut_texts_and_reads_past_a_special_token(run, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("hetrlhf"), "propagate", True)
+def test_score_counts_cut_texts_and_reads_past_a_special_token(run, caplog):
     model = hetrlhf.load(run)
     texts = ["Go.", "Go.</s>", "Go.</s> Stay.", "#" * 2000]
     rows = hetrlhf.score(model, [{"prompt": "p", "response": text} for text in texts])

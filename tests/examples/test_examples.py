@@ -45,7 +45,7 @@ def test_ppo_raises_the_worst_quarters_reward(tiny_model, tmp_path, monkeypatch)
     reward = fit(
         "shared", model, votes, tmp_path / "reward", model__estimator="plain", model__backbone__frozen=1
     )
-    arguments = (reward.run_dir, votes, model, 3e-3, tmp_path / "policy")
+    arguments = (reward.run_dir, votes, model, 1e-2, tmp_path / "policy")
     rule = run_example("worst_quarter.py", *arguments, monkeypatch=monkeypatch)["worst_quarter"]
     # A tenth at 1, and then 0.15 of the half at 2.
     assert rule(torch.tensor([2.0, 9.0, 1.0]), torch.tensor([0.5, 0.4, 0.1])) == pytest.approx(1.6)

@@ -1,5 +1,4 @@
 import functools
-import logging
 
 import pytest
 import torch
@@ -61,8 +60,7 @@ def test_the_block_mask_is_exact_on_each_attention_backend(tiny_model, backend):
     torch.testing.assert_close(backbone(items), one_at_a_time(tiny_model(), items)[1], atol=1e-4, rtol=1e-4)
 
 
-def test_an_architecture_that_packs_wrongly_is_reported(tiny_model, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("hetrlhf"), "propagate", True)
+def test_an_architecture_that_packs_wrongly_is_reported(tiny_model, caplog):
     Backbone(BackboneConfig(tiny_model("mamba")))
     assert "runs unpacked" in caplog.text
 

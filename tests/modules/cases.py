@@ -90,6 +90,9 @@ def outcome(run):
         for path in Path(run, "model").rglob("*.safetensors")
         for name, tensor in load_file(path).items()
     }
+    # Rounding turns eigenvectors whose values are close, but not the matrix that they stand for.
+    if (axes := tensors.pop("curvature.safetensors:axes", None)) is not None:
+        tensors["hessians"] = axes.mT @ (tensors["curvature.safetensors:values"][..., None] * axes)
     tensors |= {f"moment:{at}": own["exp_avg"] for at, own in state.items()}
     if "membership" in checkpoint:
         tensors |= checkpoint["membership"]
