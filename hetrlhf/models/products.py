@@ -1,4 +1,4 @@
-"""Float32 products with weights by oneDNN, which on an AMD processor is twice as fast as torch's default."""
+"""Float32 products with weights by oneDNN: twice as fast as torch's default on AMD with AVX-512."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
