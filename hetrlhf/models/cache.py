@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import sqlite3
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 _MAPPED_BYTES = 256 * 2**20  # mapped pages count as resident memory, so the mapping is bounded
 _MOST_RESERVED_BYTES = 10e9  # the last twentieth of a disk is left to the run, up to this much
+_TURN = threading.Lock()  # SQLite waits for a busy file by sleeping, which leaves a core idle
 
 
 def cache_folder() -> Path:
@@ -94,7 +96,7 @@ class StateCache:
 
     @contextmanager
     def _connect(self) -> Iterator[sqlite3.Connection]:
-        with closing(sqlite3.connect(self.path, timeout=60)) as database:
+        with _TURN, closing(sqlite3.connect(self.path, timeout=60)) as database:
             # Checksums catch what a power cut leaves, so there is no need to wait for the disk.
             database.executescript(
                 f"PRAGMA page_size = 65536; PRAGMA synchronous = OFF; PRAGMA mmap_size = {_MAPPED_BYTES};"
