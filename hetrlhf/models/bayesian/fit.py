@@ -14,6 +14,7 @@ from hetrlhf.models.bayesian.laplace import MemberLikelihoods
 from hetrlhf.models.bayesian.pairs import Pairs
 from hetrlhf.models.bayesian.sampler import sample
 from hetrlhf.models.head import POPULATION, Representation
+from hetrlhf.models.heap import keep_freed_memory
 from hetrlhf.models.products import fast_linear
 
 MAX_RANK = 15  # with the population's column, one 512-bit register
@@ -22,6 +23,7 @@ _DRAWS = 96
 _PROBE_PAIRS = 512
 _SMALLEST_DIRECTION = 0.002  # of the variance of all margins
 _CARE_VARIANCE = 0.01  # keeps every covariance invertible
+_MANY_PAIRS = 2**19  # from here, an array of [pairs, 16] is over the 32 MB that glibc would reuse
 
 
 def fit_bayesian_head(
@@ -44,6 +46,8 @@ class Training:
         pairs = Pairs.of(feedback)
         if not len(pairs):
             raise InputError(f"{feedback.source}: there is no comparison to train on")
+        if len(pairs) >= _MANY_PAIRS:
+            keep_freed_memory()
         # Items are renumbered: first, by key, those in several pairs, which alone get effects; then the rest.
         used, index, uses = pairs.items.unique(return_inverse=True, return_counts=True)
         order = representation.key[used].argsort(stable=True)
