@@ -60,14 +60,14 @@ def claimed(run_dir: Path, config: str, resume: bool) -> Iterator[None]:
             else:
                 path.unlink()
         with atomic(run_dir / CONFIG) as scratch:
-            scratch.write_text(config)
+            scratch.write_text(config, "utf-8")
         yield
         (run_dir / _LOCK).unlink(missing_ok=True)
 
 
 def _require_same_experiment(saved: Path, config: str) -> None:
     try:
-        before = flattened(dict(yaml.safe_load(saved.read_text())))
+        before = flattened(dict(yaml.safe_load(saved.read_bytes())))
     except (yaml.YAMLError, TypeError, ValueError):
         raise InputError(f"cannot resume: {saved} is damaged") from None
     now = flattened(yaml.safe_load(config))

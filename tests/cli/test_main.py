@@ -1,5 +1,6 @@
 import importlib
 import json
+import os
 import pkgutil
 import re
 import subprocess
@@ -104,6 +105,19 @@ def test_a_log_gets_lines_of_progress(tiny_model, monkeypatch):
     assert [line.partition(", train/loss 0.")[0] for line in lines] == [
         f"Epoch 0, batch {n} of 2" for n in (1, 2)
     ]
+
+
+def test_names_outside_the_locale_s_encoding_are_printed_and_stored(tiny_model, tmp_path):
+    rows = [{"prompt": f"Q{at // 2}", "response": f"go {at}", "清晰": at % 7} for at in range(60)]
+    write_rows(tmp_path / "ratings.jsonl", rows)
+    (tmp_path / "axes.yaml").write_text('data:\n  axes: ["\\u6e05\\u6670"]\n')
+    options = ["--config=conf/reward/axes.yaml", "--config=axes.yaml", "--data.path=ratings.jsonl"]
+    command = [sys.executable, "-m", "hetrlhf", "fit", *options, f"--model.backbone.name={tiny_model()}"]
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = subprocess.run([*command, "--run_dir=run"], cwd=tmp_path, env=ascii_only, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert rb"\u6e05\u6670" in done.stdout
+    assert "清晰" in (tmp_path / "run/config.yaml").read_text("utf-8")
 
 
 def test_the_version_is_the_package_s(capsys):
