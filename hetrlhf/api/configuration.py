@@ -173,7 +173,7 @@ def _explained(error: BaseException, configs: list[Path]) -> InputError:
         r"(?:[Oo]ption|[Kk]ey) '([^']+)' is not (?:accepted|expected)|accept option '([^']+)'", str(error)
     ):
         name = unknown[1] or unknown[2]
-        holders = [str(path) for path in configs if name.partition(".")[0] + ":" in path.read_text("utf-8")]
+        holders = [str(path) for path in configs if name.partition(".")[0] + ":" in path.read_text()]
         return InputError(
             f"{', '.join(holders) or 'options'}: unknown setting '{name}' (see `hetrlhf fit --help-all`)"
         )

@@ -129,7 +129,7 @@ class Runs:
         """All that the plan says about what a run learns. It holds when the experiment's folder moves."""
         settings: dict[str, Any] = {}
         for path in fit.configs:
-            settings |= flattened(yaml.safe_load(path.read_bytes()))
+            settings |= flattened(yaml.safe_load(path.read_text()))
         return {
             name: str(value).replace(f"{self.out}{os.sep}", "")
             for name, value in (settings | fit.settings).items()
