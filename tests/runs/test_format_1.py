@@ -9,6 +9,7 @@ import torch
 
 import hetrlhf
 from hetrlhf import InputError
+from tests.fixtures import sorts
 from tests.fixtures.make import outputs, train_reward
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/format_1"
@@ -29,6 +30,25 @@ def test_the_runs_give_what_they_gave_and_no_checkpoint_is_read(copied):
 
 def test_the_checkpoint_resumes_to_an_uninterrupted_runs_weights(copied):
     assert train_reward("reward", epochs=2) == pytest.approx(EXPECTED["after_two_epochs"], abs=1e-4)
+
+
+@pytest.fixture
+def of_sorts(copied, monkeypatch):
+    """What the further sorts of run gave, with their folder as the current one."""
+    monkeypatch.chdir("sorts")
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_every_sort_of_run_keeps_its_scores_and_intervals(of_sorts):
+    for name, values in sorts.outputs().items():
+        torch.testing.assert_close(values, of_sorts[name], atol=1e-3, rtol=1e-3, msg=f"{name}: {{}}".format)
+
+
+@pytest.mark.parametrize("name", sorts.RESUMED)
+def test_every_sort_of_checkpoint_resumes_to_an_uninterrupted_runs_scores(of_sorts, name):
+    rewards = sorts.rewards(sorts.train(name, name, epochs=2).model)
+    assert rewards == pytest.approx(of_sorts[f"{name}/after_two_epochs"], abs=5e-3)
+    sorts.train(name, name, epochs=3)  # the checkpoint that it has just written goes on too
 
 
 def test_a_newer_or_cut_checkpoint_is_refused(copied):
