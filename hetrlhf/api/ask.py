@@ -1,7 +1,6 @@
 """`hetrlhf.ask`."""
 
 import logging
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -32,12 +31,6 @@ def ask(
     With a `choice` added (a, b or tie), the rows are input for `adapt`.
     """
     require_output_file(out, data)
-    if (
-        out is not None
-        and Path(out).exists()
-        and re.search(rb'(?i)[{,]\s*"choice"\s*:', Path(out).read_bytes())
-    ):
-        raise InputError(f"{out} holds answers, which new questions would erase; choose another output file")
     annotator = str(annotator).strip()
     if n < 1 or not annotator:
         raise InputError(f"ask needs an annotator's id and at least 1 question, not {annotator!r} and {n}")

@@ -18,6 +18,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from hetrlhf.addresses import public_name
 from hetrlhf.api.arguments import NEEDS_CONFIG, with_shipped_configs
 from hetrlhf.api.run_directory import LAST_CHECKPOINT
 from hetrlhf.data import FeedbackDataModule
@@ -72,6 +73,14 @@ class Configured(LightningCLI):
         require_supported(self.trainer)
         if self.model.backbone_config.trust_remote_code:
             _require_trust_from_user(arguments, configs)
+
+    def stored_config(self) -> str:
+        """Every setting, as YAML that is safe to share."""
+        config = self.config.clone()
+        for name, value in list(config.items()):
+            if isinstance(value, str):
+                config[name] = public_name(value)
+        return self.parser.dump(config, skip_none=False)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument(

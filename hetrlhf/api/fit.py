@@ -12,12 +12,13 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from hetrlhf.api.arguments import fit_arguments
+from hetrlhf.api.arguments import apart_from_table, fit_arguments
 from hetrlhf.api.configuration import Configured
 from hetrlhf.api.opening import report_reading
-from hetrlhf.api.run_directory import LAST_CHECKPOINT, METRICS, STAGING, claimed, require_writable
+from hetrlhf.api.run_directory import LAST_CHECKPOINT, METRICS, STAGING, claimed, require_available
 from hetrlhf.data import FeedbackDataModule
 from hetrlhf.feedback.records import SPLIT_NAMES, TEST, VALIDATION
+from hetrlhf.feedback.sources import Source
 from hetrlhf.files import write_json
 from hetrlhf.models.policy import Policy
 from hetrlhf.models.reward import RewardModel
@@ -42,18 +43,25 @@ def fit(
     run_dir: str | Path | None = None,
     resume: bool = False,
 ) -> FitResult:
-    """Train as `hetrlhf fit` does. `settings` override the configs: `{"data.path": "votes.csv"}`."""
+    """Train as `hetrlhf fit` does. `settings` override the configs: `{"data.path": "votes.csv"}`.
+
+    `data.path` may also be a DataFrame, a Dataset or rows.
+    """
     configs = [config] if isinstance(config, str | Path) else config
-    arguments = fit_arguments(configs, {**(settings or {}), **({"run_dir": run_dir} if run_dir else {})})
-    return fit_from_arguments([*arguments, "--resume"] if resume else arguments)
+    settings, table = apart_from_table(settings or {})
+    arguments = fit_arguments(configs, settings | ({"run_dir": run_dir} if run_dir else {}))
+    return fit_from_arguments([*arguments, "--resume"] if resume else arguments, table)
 
 
-def fit_from_arguments(arguments: list[str]) -> FitResult:
+def fit_from_arguments(arguments: list[str], table: Source = None) -> FitResult:
+    """`table`, which is in memory, stands for `data.path`."""
     configured = Configured(arguments)
+    if table is not None:
+        configured.datamodule.path = table
     run_dir, trainer, resume = configured.run_dir, configured.trainer, configured.config.resume
-    config = configured.parser.dump(configured.config, skip_none=False)
+    config = configured.stored_config()
     if trainer.is_global_zero:
-        require_writable(run_dir, config, resume)
+        require_available(run_dir, config, resume)
     else:
         logging.getLogger("hetrlhf").setLevel(logging.ERROR)  # the first rank speaks for all
     configured.model.prepare(configured.datamodule, isinstance(trainer.strategy, ShardedStrategy))
@@ -94,7 +102,8 @@ def _train(
     metrics["notes"] = data.feedback.notes
     if trainer.is_global_zero:
         write_json(run_dir / METRICS, metrics)
-    return FitResult(run_dir, model, metrics, data.path, trainer.is_global_zero)
+    source = None if data.path is None else data.feedback.source
+    return FitResult(run_dir, model, metrics, source, trainer.is_global_zero)
 
 
 def _write_model(module: FeedbackModule, run_dir: Path) -> None:

@@ -11,30 +11,27 @@ import yaml
 
 from hetrlhf.api.arguments import flattened
 from hetrlhf.errors import InputError
-from hetrlhf.files import atomic, require_unused
+from hetrlhf.files import atomic, remove_abandoned, require_unused, require_writable
 
 CONFIG = "config.yaml"
 METRICS = "metrics.json"
 LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
 STAGING = ".saving"
 _LOCK = ".lock"
-_LEFTOVERS = (".*.partial", f"{LAST_CHECKPOINT.parent}/.*.partial", STAGING)
 # Settings about the machine may change on resuming. So may the Trainer's, unless they say what an epoch is.
 MACHINE_SETTINGS = ("cache_gb", "pass_tokens", "held_tokens", "activation_checkpointing", "trust_remote_code")
+# An anchor is a running mean, whose samples may come in any number at a time.
 _FIXED = re.compile(
-    rf"seed_|data\.(?!path$)|model\.(?!backbone\.({'|'.join(MACHINE_SETTINGS)})$)"
+    rf"seed_|data\.(?!path$)|model\.(?!reward\.anchor_samples$|backbone\.({'|'.join(MACHINE_SETTINGS)})$)"
     r"|trainer\.(limit_train_batches|overfit_batches|fast_dev_run)"
 )
 
 
-def require_writable(run_dir: Path, config: str, resume: bool) -> None:
+def require_available(run_dir: Path, config: str, resume: bool) -> None:
     """The folder must be unused or, to resume, hold this same experiment."""
+    require_writable(run_dir)
     if not (resume and (run_dir / CONFIG).exists()):
-        if run_dir.is_file() or {*run_dir.glob("*")} - {
-            run_dir / _LOCK,
-            *run_dir.glob(f".{CONFIG}.*.partial"),
-        }:
-            require_unused(run_dir)
+        require_unused(run_dir, ignored=[_LOCK])
         return
     _require_same_experiment(run_dir / CONFIG, config)
     if (run_dir / METRICS).exists() and not (run_dir / LAST_CHECKPOINT).exists():
@@ -53,16 +50,36 @@ def claimed(run_dir: Path, config: str, resume: bool) -> Iterator[None]:
     except filelock.Timeout:
         raise InputError(f"{run_dir}: another run is writing into it, and holds its {_LOCK}") from None
     with lock:
-        require_writable(run_dir, config, resume)
-        for path in [path for pattern in _LEFTOVERS for path in run_dir.glob(pattern)]:
-            if path.is_dir():
-                shutil.rmtree(path)
-            else:
-                path.unlink()
+        require_available(run_dir, config, resume)
+        shutil.rmtree(run_dir / STAGING, ignore_errors=True)
+        remove_abandoned(run_dir / LAST_CHECKPOINT.parent)
+        try:
+            with _configured(run_dir, config):
+                yield
+        finally:
+            (run_dir / _LOCK).unlink(missing_ok=True)
+
+
+@contextmanager
+def _configured(run_dir: Path, config: str) -> Iterator[None]:
+    """Write the config. A resumed run that is refused before it has saved anything keeps its old one."""
+
+    def write(text: bytes) -> None:
         with atomic(run_dir / CONFIG) as scratch:
-            scratch.write_text(config, "utf-8")
+            scratch.write_bytes(text)
+
+    def saved() -> list[int]:
+        return [path.stat().st_mtime_ns for path in run_dir.glob(LAST_CHECKPOINT.as_posix())]
+
+    before = saved()
+    old = (run_dir / CONFIG).read_bytes() if before else None
+    write(config.encode())
+    try:
         yield
-        (run_dir / _LOCK).unlink(missing_ok=True)
+    except InputError:
+        if old and saved() == before:
+            write(old)
+        raise
 
 
 def _require_same_experiment(saved: Path, config: str) -> None:

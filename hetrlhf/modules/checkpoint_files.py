@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from hetrlhf.errors import InputError
-from hetrlhf.files import atomic
+from hetrlhf.files import atomic, remove_abandoned
 from hetrlhf.models.sharding import local
 from hetrlhf.modules.ranks import from_all_ranks
 
@@ -36,6 +36,7 @@ class CheckpointFiles(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         if "://" in str(path):
             return super().save_checkpoint(checkpoint, path, storage_options)
+        remove_abandoned(Path(path).parent)
         _write(checkpoint, Path(path))
         _remove_shards(Path(path))
 

@@ -1,6 +1,9 @@
 import json
 from pathlib import Path
 
+import datasets
+import numpy
+import pandas
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -89,3 +92,19 @@ def test_resume_goes_on_and_nothing_else_touches_an_existing_run(tiny_model, vot
     write_rows(votes, simulated_rows(None, labels=30, prompts=40, noise=5))
     with pytest.raises(InputError, match="have changed"):
         run("parts", trainer__max_epochs=3, resume=True)
+
+
+@pytest.mark.parametrize("kind", [list, iter, pandas.DataFrame, datasets.Dataset.from_list])
+def test_a_table_in_memory_trains_as_its_file_does(kind, tiny_model, votes, tmp_path):
+    rows = list(map(json.loads, votes.read_text().splitlines()))
+    from_file = fit("pooled", tiny_model(), votes, tmp_path / "file", trainer__max_steps=2)
+    in_memory = fit(
+        "pooled", tiny_model(), kind(rows), tmp_path / "memory", trainer__max_steps=numpy.int64(2)
+    )
+    torch.testing.assert_close(in_memory.model.state_dict(), from_file.model.state_dict())
+    assert rows[0]["prompt"] not in (tmp_path / "memory/config.yaml").read_text()
+
+
+def test_a_setting_that_no_option_can_spell_is_named():
+    with pytest.raises(InputError, match=r"model\.reward\.rule: a setting is"):
+        hetrlhf.fit("conf/policy/ppo.yaml", {"model.reward.rule": lambda rewards, weights: rewards})
