@@ -7,18 +7,16 @@ from typing import Any
 from safetensors import SafetensorError
 
 from hetrlhf.errors import InputError
-from hetrlhf.files import atomic, require_unused, write_json
+from hetrlhf.files import atomic, require_unused
 from hetrlhf.models.config import Precision
 from hetrlhf.models.policy import Policy
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.runs.manifest import (
-    FORMAT_VERSION,
-    MANIFEST,
     MODEL_FOLDER,
     TRUST_VARIABLE,
     checked_backbone,
-    file_sizes,
     read_manifest,
+    write_manifest,
 )
 from hetrlhf.runs.policy import read_policy, write_policy
 from hetrlhf.runs.reward import read_reward, write_reward
@@ -30,8 +28,7 @@ def save(model: RewardModel | Policy, run: str | Path) -> None:
     write: Any = write_policy if isinstance(model, Policy) else write_reward
     try:
         with atomic(Path(run) / MODEL_FOLDER) as folder:
-            manifest = {"format_version": FORMAT_VERSION} | write(model, folder)
-            write_json(folder / MANIFEST, manifest | {"files": file_sizes(folder)})
+            write_manifest(folder, write(model, folder))
     except Exception as error:  # safetensors and tokenizers report a full disk in their own ways
         if isinstance(error, OSError) or "os error" in str(error):
             raise InputError(f"cannot write the model into {run}: {error}") from None

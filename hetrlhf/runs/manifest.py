@@ -1,15 +1,19 @@
 """What can be checked about a run folder without loading any model library."""
 
+import hashlib
 from pathlib import Path
 from typing import Any, Literal
 
 import orjson
+import xxhash
 
 from hetrlhf.errors import InputError
+from hetrlhf.files import write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_FOLDER = "model"
 MANIFEST = "model.json"
+CHECKSUMS = "checksums.json"
 BACKBONE_FOLDER = "backbone"
 TRUST_VARIABLE = "HETRLHF_TRUST_REMOTE_CODE"
 _INERT_SUFFIXES = {".json", ".safetensors", ".txt", ".model", ".codes", ".tiktoken", ".jinja", ""}
@@ -43,14 +47,23 @@ def read_manifest(run: str | Path, expected: Literal["reward", "policy"] | None 
     return manifest
 
 
-def file_sizes(folder: Path) -> dict[str, int]:
-    """The manifest's `files`."""
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+def write_manifest(folder: Path, described: dict[str, Any]) -> None:
+    """Finish a `model/` folder: every other file must be in it."""
+    write_json(folder / CHECKSUMS, {name: _checksum(folder / name) for name in _file_sizes(folder)})
+    write_json(
+        folder / MANIFEST, {"format_version": FORMAT_VERSION, **described, "files": _file_sizes(folder)}
+    )
+
+
+def run_digest(run: str | Path) -> str:
+    """Changes with any file of the run's model. For a run that has been loaded, and so checked."""
+    folder, listed = Path(run) / MODEL_FOLDER, read_manifest(run, None).get("files", {})
+    names = [MANIFEST, *([CHECKSUMS] if CHECKSUMS in listed else listed)]
+    return xxhash.xxh3_128_hexdigest("".join(_checksum(folder / name) for name in names).encode())
 
 
 def checked_backbone(run: str | Path, trust_remote_code: bool = False) -> Path:
-    """The run's transformers folder, once no file is a pickle, a pointer to another folder, lost or cut."""
+    """The run's transformers folder, once no file is a pickle, a pointer elsewhere, lost or changed."""
     folder = Path(run) / MODEL_FOLDER / BACKBONE_FOLDER
     for path in folder.rglob("*"):
         if path.suffix == ".py":
@@ -63,14 +76,8 @@ def checked_backbone(run: str | Path, trust_remote_code: bool = False) -> Path:
             ("adapter_config.json", ".bin.index.json")
         ):
             raise InputError(f"{run}: the run folder is damaged: {path.name} has no place in it")
-    # transformers would do without a chat template or a tokenizer's settings, and give other tokens.
-    listed, found = read_manifest(run, None).get("files", {}), file_sizes(folder.parent)
-    if not isinstance(listed, dict):
-        raise InputError(f"{run}: the run folder is damaged: its list of files cannot be read")
-    for name, size in listed.items():
-        if found.get(name) != size:
-            fault = f"has {found[name]:,} bytes, and was saved with {size}" if name in found else "is missing"
-            raise InputError(f"{run}: the run folder is damaged: {MODEL_FOLDER}/{name} {fault}")
+    if fault := _damage(folder.parent, read_manifest(run, None).get("files", {})):
+        raise InputError(f"{run}: the run folder is damaged: {fault}")
     return folder
 
 
@@ -83,3 +90,35 @@ def pretrained_source(name: str, trust_remote_code: bool = False) -> str:
             f"{name}: its policies are LoRA adapters; merge one with `hetrlhf export`, and name that folder"
         )
     return str(checked_backbone(name, trust_remote_code))
+
+
+def _damage(folder: Path, listed: Any) -> str | None:
+    """transformers would do without a chat template or a tokenizer's settings, and read any weights."""
+    if not isinstance(listed, dict):
+        return "its list of files cannot be read"
+    found = _file_sizes(folder)
+    for name, size in listed.items():
+        if found.get(name) != size:
+            fault = f"has {found[name]:,} bytes, and was saved with {size}" if name in found else "is missing"
+            return f"{MODEL_FOLDER}/{name} {fault}"
+    if CHECKSUMS not in listed:  # format 1
+        return None
+    try:
+        saved = dict(orjson.loads((folder / CHECKSUMS).read_bytes()))
+    except (ValueError, TypeError):
+        return f"{MODEL_FOLDER}/{CHECKSUMS} cannot be read"
+    for name in listed:
+        if name != CHECKSUMS and saved.get(name) != _checksum(folder / name):
+            return f"{MODEL_FOLDER}/{name} has changed since it was saved: its checksum is wrong"
+    return None
+
+
+def _file_sizes(folder: Path) -> dict[str, int]:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+
+
+def _checksum(path: Path) -> str:
+    """XXH3 outruns a disk, and what it reads is then in memory for the loader."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

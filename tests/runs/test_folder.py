@@ -75,10 +75,21 @@ def test_a_file_that_the_model_would_load_without_is_still_needed(run, file):
         hetrlhf.load(run)
 
 
+def test_any_file_that_has_changed_at_the_same_size_is_refused(run):
+    paths = [path for path in (run / "model").rglob("*.*") if path.name != "model.json"]
+    assert {"head.safetensors", "model.safetensors", "tokenizer.json"} < {path.name for path in paths}
+    for path in paths:
+        whole = path.read_bytes()
+        path.write_bytes(whole[: len(whole) // 2].ljust(len(whole), b"\0"))
+        with pytest.raises(InputError, match=f"damaged: model/.*{path.name}"):
+            hetrlhf.load(run)
+        path.write_bytes(whole)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 2}, "upgrade hetrlhf"),
+        ({"format_version": 99}, "upgrade hetrlhf"),
         ({"head": {"kind": "os.system", "settings": {}}}, "unknown kind"),
         ({"backbone": None}, "damaged"),
     ],
