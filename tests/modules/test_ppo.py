@@ -85,7 +85,7 @@ def test_the_worst_off_aggregate_serves_a_minority_that_the_mean_gives_up(follow
     tastes, cluster_of = [[2.0, -2, 0.6], [-2, 2, 0.6]], {str(who): int(who >= 7) for who in range(10)}
     gains = {}
     for alpha in ("-inf", 0):
-        module, _ = follow(tastes, 20, {"alpha": alpha, "anchor_samples": 64}, "cluster", cluster_of)
+        module, _ = follow(tastes, 20, {"alpha": alpha}, "cluster", cluster_of)
         policy, reference, counts = distributions(module)
         gains[alpha] = (policy - reference) @ counts @ torch.tensor(tastes).T
     assert gains["-inf"].min() > 0 and gains[0][1] < -0.5 and gains[0][0] > gains["-inf"][0]
@@ -101,10 +101,13 @@ def test_each_cluster_gets_its_own_policy(follow):
 
 
 def test_an_aggregate_is_anchored_on_the_references_samples(follow, monkeypatch):
-    settings = ([[1.0, 0, 0], [0, 1, 0]], 1, {"alpha": -1, "anchor_samples": 2000})
+    settings = ([[1.0, 0, 0], [0, 1, 0]], 10, {"alpha": -1})
     module, plain = follow(*settings)
     _, reference, counts = distributions(module)
-    torch.testing.assert_close(module.episodes.anchors[0], reference @ counts, atol=0.05, rtol=0)
+    mean = reference @ counts
+    deviation = (reference @ (counts - mean).square()).sqrt()
+    assert ((module.episodes.anchors[0] - mean).abs() < 0.15 * deviation).all()
+    assert module.episodes.anchor_counts == {0: 256}
     basis = words.CountingHead.basis
     monkeypatch.setattr(words.CountingHead, "basis", lambda *own: basis(*own) + torch.tensor([9.0, 0, 0]))
     assert follow(*settings)[1][0]["rollout/score"] == pytest.approx(plain[0]["rollout/score"], abs=1e-4)

@@ -1,6 +1,7 @@
 """PPO on a reward run: for one member (Alg 1, 5, 6), for each cluster (Alg 2), or for all (Alg 4)."""
 
 import logging
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from hetrlhf.modules.policy.board import log_figures, log_texts, of_policy, rewa
 from hetrlhf.modules.policy.experience import Critic, Experience, Minibatch, minibatch_losses
 from hetrlhf.modules.policy.ppo_config import KLConfig, RewardConfig, RolloutConfig, UpdateConfig
 from hetrlhf.modules.policy.rollouts import Episodes
+from hetrlhf.runs.manifest import run_digest
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +64,7 @@ class PPO(PolicyModule):
         data.feedback = _distinct_prompts(data.feedback)
         data.repeats = self.update.epochs * self.update.minibatches
         judge = self.add_judge(self.reward.run or "")
+        self.sources["the reward run's files"] = run_digest(self.reward.run or "")
         rule = self.reward.rule or alpha_rule(float(self.reward.alpha or 0))
         goals = [Goal(judge, member, rule, self.reward.pessimism) for member in self._followed]
         names = [EVERYONE if member is None else judge.members[member] for member in self._followed]
@@ -118,6 +121,7 @@ class PPO(PolicyModule):
         checkpoint["ppo"] = {
             "betas": self.betas,
             "anchors": self.episodes.anchors,
+            "anchor_counts": dict(self.episodes.anchor_counts),
             "minibatches": minibatches,
         }
 
@@ -126,6 +130,7 @@ class PPO(PolicyModule):
         state = checkpoint["ppo"]
         self.betas, self.policy.trunks = list(state["betas"]), {}
         self.episodes.anchors = {prompt: anchor.cpu() for prompt, anchor in state["anchors"].items()}
+        self.episodes.anchor_counts = Counter(state.get("anchor_counts", {}))  # format 1's are drawn anew
         self._minibatches = [list(map(Minibatch.from_state_dict, own)) for own in state["minibatches"]]
 
     def _play(

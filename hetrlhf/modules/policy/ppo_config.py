@@ -26,8 +26,8 @@ class RewardConfig:
         alpha: aggregate all members (Alg 4): -inf is the worst-off member's reward, 0 the mean, inf the best.
         rule: aggregate by this function of rewards [..., members] and weights [members] instead.
         pessimism: a confidence level, such as 0.9: optimise the worst reward in the confidence set.
-        anchor_samples: an aggregate or pessimistic reward is measured from this many of the reference's
-            responses to the same prompt.
+        anchor_samples: an aggregate or pessimistic reward is measured from the reference's responses to
+            the same prompt. Each rollout on a prompt adds this many, until it has 256.
         missing_eos_penalty: taken from the score of a response that does not end within max_new_tokens.
         length_penalty: taken from the score for each token.
     """
@@ -37,7 +37,7 @@ class RewardConfig:
     alpha: Alpha | None = None
     rule: Callable[[Tensor, Tensor], Tensor] | None = None
     pessimism: float | None = None
-    anchor_samples: int = 4
+    anchor_samples: int = 32
     missing_eos_penalty: float = 1.0
     length_penalty: float = 0.0
 

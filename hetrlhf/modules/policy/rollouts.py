@@ -1,9 +1,12 @@
 """Drawing and judging PPO's episodes. Every rank draws some, and ends up with all."""
 
+from collections import Counter
+
 import torch
 from lightning import Trainer
 from torch import Tensor
 
+from hetrlhf.data.datamodule import run_seed
 from hetrlhf.data.loader import Batch
 from hetrlhf.feedback.records import Prompt
 from hetrlhf.models.policy import REFERENCE, Policy
@@ -13,12 +16,15 @@ from hetrlhf.models.tokens import Tokens
 from hetrlhf.modules.policy.ppo_config import RewardConfig, RolloutConfig
 from hetrlhf.modules.ranks import from_all_ranks
 
+_ENOUGH_SAMPLES = 256  # an anchor is then good to a sixteenth of a reward's standard deviation
+
 
 class Episodes:
     """Samples a batch's prompts, and measures the samples in the reward's basis.
 
     `anchors` holds, by prompt, the mean basis [k] of the reference's samples: a member's offset, or liking
-    for a prompt, would otherwise decide how much it counts in an aggregate.
+    for a prompt, would otherwise decide how much it counts in an aggregate. An anchor's error is such an
+    offset too, so each rollout on a prompt adds samples to it; `anchor_counts` has their number.
     """
 
     def __init__(
@@ -27,17 +33,18 @@ class Episodes:
         self.policy, self.goals, self.reward, self.rollout = policy, goals, reward, rollout
         self.anchored = len(goals[0].members) > 1 or reward.pessimism is not None
         self.anchors: dict[int, Tensor] = {}
+        self.anchor_counts: Counter[int] = Counter()
 
     def draw(self, trainer: Trainer, batch: Batch, member: int, seed: list[int]) -> tuple[Samples, Tensor]:
         """All ranks' samples, in the order of their prompts, and their basis [prompts, samples, k]."""
         known = batch.feedback.prompts
         own = batch.feedback.prompt.tolist() if batch.weight else []
         if self.anchored:
-            fresh = [prompt for prompt in own if prompt not in self.anchors]
-            drawn = self._together(trainer, known, fresh, REFERENCE, self.reward.anchor_samples, seed[:1])
-            self.anchors |= {prompt: basis.mean(0) for prompt, _, _, _, basis in drawn}
+            # A rollout adds to its prompts' anchors once; a held-out prompt needs only to have one.
+            self._sharpen(trainer, known, own, _ENOUGH_SAMPLES if trainer.training and not member else 1)
         prompts, items, texts, finished, bases = zip(
-            *self._together(trainer, known, own, member, self.rollout.samples, seed), strict=True
+            *self._together(trainer, known, dict.fromkeys(own, seed), member, self.rollout.samples),
+            strict=True,
         )
         basis = torch.stack(bases)
         if self.anchored:
@@ -52,10 +59,19 @@ class Episodes:
         unfinished = self.reward.missing_eos_penalty * ~samples.finished
         return self.goals[member].of_policy(basis) - unfinished - self.reward.length_penalty * samples.lengths
 
+    def _sharpen(self, trainer: Trainer, known: list[Prompt], own: list[int], enough: int) -> None:
+        counts, more = self.anchor_counts, self.reward.anchor_samples
+        wanting = {prompt: [run_seed(), 3, counts[prompt]] for prompt in own if counts[prompt] < enough}
+        for prompt, *_, basis in self._together(trainer, known, wanting, REFERENCE, more):
+            before = counts[prompt] * self.anchors.get(prompt, 0)
+            counts[prompt] += more
+            self.anchors[prompt] = (before + basis.sum(0)) / counts[prompt]
+
     def _together(
-        self, trainer: Trainer, known: list[Prompt], own: list[int], member: int, count: int, seed: list[int]
+        self, trainer: Trainer, known: list[Prompt], own: dict[int, list[int]], member: int, count: int
     ) -> list[tuple[int, list[Tokens], list[str], Tensor, Tensor]]:
-        prompts, seeds = [known[prompt] for prompt in own], [[*seed, prompt] for prompt in own]
+        """`own` has this rank's prompts, each with its seed."""
+        prompts, seeds = [known[prompt] for prompt in own], [[*own[prompt], prompt] for prompt in own]
         samples = sample(self.policy, prompts, count, self.rollout.max_new_tokens, seeds, member)
         basis = sample_basis(self.goals[0].reward, prompts, samples.texts)
         spans = [slice(at * count, (at + 1) * count) for at in range(len(own))]
