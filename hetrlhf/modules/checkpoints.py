@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import xxhash
 from lightning import LightningModule
 
 from hetrlhf.errors import InputError
+from hetrlhf.models.cache import raw_bytes
+from hetrlhf.models.packed_model import PackedModel
 from hetrlhf.models.sharding import local
 from hetrlhf.modules.ranks import from_all_ranks
 from hetrlhf.runs.manifest import FORMAT_VERSION
@@ -25,6 +28,29 @@ def require_known_format(checkpoint: dict[str, Any]) -> None:
             f"cannot resume: the checkpoint's format is version {version}, and this hetrlhf reads up to "
             f"{FORMAT_VERSION}; upgrade hetrlhf"
         )
+
+
+def backbone_digests(backbone: PackedModel) -> dict[str, str]:
+    """Of a backbone just loaded: before it is rounded or sharded, so that any machine gets the same."""
+    weights, tokenizer = xxhash.xxh3_128(), backbone.text.tokenizer
+    for name, weight in sorted(backbone.model.named_parameters()):
+        if ".lora_" not in name:
+            weights.update(raw_bytes(weight))
+    tokens = repr((sorted(tokenizer.get_vocab().items()), tokenizer.chat_template))
+    return {
+        "the backbone's weights": weights.hexdigest(),
+        "the backbone's vocabulary and chat template": xxhash.xxh3_128_hexdigest(tokens.encode()),
+    }
+
+
+def require_same_sources(sources: dict[str, str], checkpoint: dict[str, Any]) -> None:
+    """A checkpoint of format 1 has no digests to compare."""
+    for source, digest in checkpoint.get("sources", {}).items():
+        if sources.get(source) != digest:
+            raise InputError(
+                f"cannot resume: {source} have changed since the checkpoint was written; put back what the "
+                "run began with, or start a new run in another folder"
+            )
 
 
 def require_all_trained(module: LightningModule, checkpoint: dict[str, Any]) -> None:

@@ -63,6 +63,8 @@ class FeedbackModule(StepInParts):
         """The latest figures on each held-out split."""
         self.judges: list[RewardModel] = []
         """Reward runs that training consults: placed and sharded with the backbone, and not saved."""
+        self.sources: dict[str, str] = {}
+        """A digest of each thing that a resumed run reads again, since checkpoints leave it out."""
         self._loss: tuple[Tensor, float] | None = None
 
     @property
@@ -90,6 +92,7 @@ class FeedbackModule(StepInParts):
             self.check(data.feedback)
             with mapped_weights() if for_sharding else nullcontext():
                 self.build(data)
+            self.sources |= checkpoints.backbone_digests(self.backbone)
             self.data, self._view = data, data.view
         elif data is not self.data:
             raise InputError("this module was set up on other data; use hetrlhf.evaluate for new feedback")
@@ -193,9 +196,11 @@ class FeedbackModule(StepInParts):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.require_finite_weights(self)
         checkpoint["format_version"] = FORMAT_VERSION
+        checkpoint["sources"] = self.sources
         checkpoints.leave_out_frozen(self, checkpoint)
         checkpoints.settle_position(self, checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.require_known_format(checkpoint)
+        checkpoints.require_same_sources(self.sources, checkpoint)
         checkpoints.require_all_trained(self, checkpoint)

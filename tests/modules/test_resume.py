@@ -18,6 +18,7 @@ from hetrlhf.api import run_directory
 from hetrlhf.models import cache
 from hetrlhf.modules import FeedbackModule, checkpoint_files
 from hetrlhf.runs import folder
+from tests import tiny
 from tests.modules import cases
 from tests.processes import run_ranks, run_together
 
@@ -69,7 +70,7 @@ MISHAPS = {
     "step": lambda: before_call(4, FeedbackModule, "on_after_backward", kill),
     "checkpoint": lambda: before_call(2, os, "fsync", kill_half_written),
     "config": lambda: before_call(1, os, "replace", kill),
-    "model": lambda: before_call(1, folder, "write_json", kill),
+    "model": lambda: before_call(1, folder, "write_manifest", kill),
     "commit": lambda: before_call(2, checkpoint_files, "_remove_shards", kill),
     "sigterm": lambda: before_call(
         2, FeedbackModule, "on_after_backward", lambda _: os.kill(os.getpid(), signal.SIGTERM)
@@ -240,7 +241,7 @@ def test_a_folder_in_use_or_finished_is_left_alone(inputs, whole, tmp_path):
 
 @pytest.mark.parametrize(
     ("damage", "message"),
-    [("cut", "is damaged"), ("flipped", "checksum"), ("code", "more than tensors"), ("newer", "version 2")],
+    [("cut", "is damaged"), ("flipped", "checksum"), ("code", "more than tensors"), ("newer", "version 99")],
 )
 def test_a_damaged_or_newer_checkpoint_is_refused(inputs, whole, tmp_path, damage, message):
     run = shutil.copytree(whole / "axes", tmp_path / "run")
@@ -250,7 +251,56 @@ def test_a_damaged_or_newer_checkpoint_is_refused(inputs, whole, tmp_path, damag
     if damage in ("cut", "flipped"):
         path.write_bytes(stored[:-100] if damage == "cut" else stored.replace(weight, weight[::-1]))
     else:
-        torch.save(checkpoint | ({"format_version": 2} if damage == "newer" else {"call": os.getcwd}), path)
+        torch.save(checkpoint | ({"format_version": 99} if damage == "newer" else {"call": os.getcwd}), path)
     with pytest.raises(InputError, match=message):
         cases.fit(inputs, "axes", run, settings=SETTINGS, resume=True)
     assert (run / "metrics.json").exists()
+
+
+def other_weights(inputs):
+    tiny.build(inputs / "backbone", seed=1, language_head=True)
+
+
+def other_template(inputs):
+    (inputs / "backbone/chat_template.jinja").write_text("{{ messages[0].content }}")
+
+
+def other_reward(inputs):
+    shutil.rmtree(inputs / "reward")
+    cases.fit(inputs, "clustered", inputs / "reward", settings={"seed_everything": 1})
+
+
+@pytest.mark.parametrize(
+    ("case", "change", "named"),
+    [
+        ("pooled", other_weights, "backbone's weights"),
+        ("cluster_dpo", other_weights, "backbone's weights"),
+        ("dpo", other_template, "chat template"),
+        ("ppo", other_reward, "reward run's files"),
+    ],
+)
+def test_a_run_whose_sources_have_changed_is_refused_and_stays(inputs, tmp_path, case, change, named):
+    def contents():
+        return {
+            path: path.read_bytes()
+            for path in run.rglob("*.*")
+            if path.is_file() and "events" not in path.name
+        }
+
+    own, run = shutil.copytree(inputs, tmp_path / "inputs"), tmp_path / "run"
+    cases.fit(own, case, run, settings={"trainer.max_steps": 1})
+    before = contents()
+    change(own)
+    with pytest.raises(InputError, match=f"{named} have changed"):
+        cases.fit(own, case, run, resume=True)
+    assert contents() == before
+
+
+def test_ppo_goes_on_from_a_checkpoint_of_format_1_with_new_anchors(inputs, tmp_path):
+    cases.fit(inputs, "ppo", tmp_path, settings={"trainer.max_steps": 1})
+    checkpoint = torch.load(tmp_path / "checkpoints/last.ckpt") | {"format_version": 1}
+    del checkpoint["sources"], checkpoint["ppo"]["anchor_counts"]
+    torch.save(checkpoint, tmp_path / "checkpoints/last.ckpt")
+    later = {"trainer.max_epochs": 2, "model.reward.anchor_samples": 3}
+    cases.fit(inputs, "ppo", tmp_path, settings=later, resume=True)
+    assert {3} <= set(cases.checkpoint_of(tmp_path)["ppo"]["anchor_counts"].values()) <= {3, 6}
