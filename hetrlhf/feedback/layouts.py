@@ -1,5 +1,6 @@
 """Which kind of feedback a table's columns hold."""
 
+import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,6 +13,18 @@ from hetrlhf.feedback.tables import Table, column_name
 CHOSEN_REJECTED = ("chosen", "rejected")
 A_OR_B = ("response_a", "response_b")
 RESPONSE = ("response",)
+_NAMES = (
+    "prompt",
+    *CHOSEN_REJECTED,
+    *A_OR_B,
+    *RESPONSE,
+    "completion",
+    "choice",
+    "rank",
+    "probability",
+    "annotator",
+    "split",
+)
 _NOT_AN_AXIS = re.compile(
     r"prompt|response|annotator|split|rank|probability|(.*_)?(id|index|idx|time|timestamp|date)|unnamed.*|__.*"
 )
@@ -21,7 +34,11 @@ def renamed(table: Table, columns: Mapping[str, str]) -> Table:
     """Apply `columns`, which maps our names to the table's."""
     cells = dict(table.columns)
     theirs = {column_name(ours): column_name(name) for ours, name in columns.items()}
-    for name in theirs.values():
+    for ours, name in theirs.items():
+        if ours not in _NAMES and not _names_an_axis(table, theirs, ours):
+            nearest = difflib.get_close_matches(ours, _NAMES, 1, cutoff=0)[0]
+            hint = f"did you mean {name}={ours}?" if name in _NAMES else f"the nearest is '{nearest}'"
+            raise InputError(f"columns: '{ours}' is not one of our names; {hint} (ours: {', '.join(_NAMES)})")
         if name not in table.columns:
             raise missing_column(table, name)
         cells.pop(name, None)
@@ -29,6 +46,17 @@ def renamed(table: Table, columns: Mapping[str, str]) -> Table:
     if "response" not in cells and "completion" in cells:
         cells["response"] = cells.pop("completion")
     return replace(table, columns=cells)
+
+
+def _names_an_axis(table: Table, theirs: Mapping[str, str], ours: str) -> bool:
+    """A column of ratings may take any name that is not a slip for one of ours."""
+    if not {"response", "completion"} & {*table.columns, *theirs} or difflib.get_close_matches(
+        ours, _NAMES, 1, 0.75
+    ):
+        return False
+    cells = table.columns.get(theirs[ours], ())
+    rated = looks_numeric(cells) or (len(cells) > 0 and not any(cells))
+    return rated and not (_NOT_AN_AXIS.fullmatch(ours) or _NOT_AN_AXIS.fullmatch(theirs[ours]))
 
 
 def layout_of(table: Table, responses_only: bool) -> tuple[Kind, tuple[str, ...]]:

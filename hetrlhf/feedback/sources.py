@@ -1,28 +1,31 @@
 """Where tables come from: a file, a folder, an address, the hub, or memory."""
 
+import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from hetrlhf.addresses import public_name
 from hetrlhf.errors import InputError
 from hetrlhf.feedback import tldr
+from hetrlhf.feedback.downloads import downloaded
+from hetrlhf.feedback.folders import SPLIT_WORD, table_files
 from hetrlhf.feedback.formats import read_table, table_suffix
 from hetrlhf.feedback.tables import CHUNK_ROWS, Table, tables_of_arrow, tables_of_rows
+
+logger = logging.getLogger(__name__)
 
 Source = Any
 """A path, an address, a hub name (`owner/name[:subset]`), a Dataset(Dict), a DataFrame or rows."""
 
-_SPLIT_IN_NAME = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|eval|test)(?:ing|uation)?(?![a-z])")
-_DATASET_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
-
 
 def source_name(source: Source) -> str:
-    """For messages and reports; without an address's query, which may hold a key."""
-    name = str(source) if isinstance(source, str | os.PathLike) else "the data"
-    return name.partition("?")[0] if "://" in name else name
+    """For messages, reports and configs."""
+    return public_name(str(source)) if isinstance(source, str | os.PathLike) else "the data"
 
 
 def read_source(source: Source) -> Iterator[Table]:
@@ -31,44 +34,37 @@ def read_source(source: Source) -> Iterator[Table]:
         yield from _read_object(source, source_name(source))
         return
     name, path = str(source), Path(source).expanduser()
-    if path.is_dir():
-        yield from _read_folder(path)
+    if "://" in name:
+        yield from _read_address(name)
+    elif path.is_dir():
+        yield from tldr.without_repeats(_read_folder(path))
     elif path.exists():
         yield from read_table(path)
     elif name in tldr.RELEASES:
-        for address in tldr.RELEASES[name]:
-            yield from _read_address(address)
-    elif "://" in name:
-        # `datasets` takes a file without an ETag to be unchanged for ever.
-        yield from _read_address(name, afresh=not name.startswith("hf://"))
+        files = (_read_address(address, lasting=True) for address in tldr.RELEASES[name])
+        yield from tldr.without_repeats(chain.from_iterable(files))
     elif re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", name) and not table_suffix(name):
         tables = _read_hub(name)
         yield from map(tldr.with_our_prompts, tables) if name == tldr.POSTS else tables
     else:
-        raise InputError(f"{name}: no such file or folder")
+        raise InputError(f"{source_name(source)}: no such file or folder")
 
 
 def _read_folder(folder: Path) -> Iterator[Table]:
-    paths = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if table_suffix(path)
-        and path.is_file()
-        and path.name not in _DATASET_METADATA
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    ]
-    if not paths:
-        raise InputError(f"{folder}: the folder holds no JSON, CSV, TSV or Parquet file")
-    for path in paths:
+    for path, split in table_files(folder).items():
+        marked = True
         for table in read_table(path):
-            yield _split_by_name(table, str(path.relative_to(folder)))
+            marked = bool(split) or "split" in table.columns
+            yield _in_split(table, split)
+        if not marked and SPLIT_WORD.search(str(path.relative_to(folder)).lower()):
+            logger.warning(f"{path}: its name is not a split's, such as test.csv, so its rows may train.")
 
 
 def _read_object(source: Any, name: str) -> Iterator[Table]:
     if isinstance(source, Mapping):
         for part, dataset in source.items():
             for table in _read_object(dataset, f"{name} ({part})"):
-                yield _split_by_name(table, str(part))
+                yield _in_split(table, _split_of(str(part)))
     elif hasattr(source, "with_format"):
         yield from tables_of_arrow(source.with_format("arrow").iter(CHUNK_ROWS), name)
     elif hasattr(source, "notna"):
@@ -78,23 +74,21 @@ def _read_object(source: Any, name: str) -> Iterator[Table]:
         yield from tables_of_rows(source, name)
 
 
-def _split_by_name(table: Table, name: str) -> Table:
-    """The rows of `test.csv` in a folder, or of a hub `test` split, are test rows."""
-    named = _SPLIT_IN_NAME.findall(name.lower())
-    if not named or "split" in table.columns:
+def _split_of(part: str) -> str | None:
+    """The parts of a hub dataset or a `DatasetDict` are splits, with names such as `test` or `test_prefs`."""
+    found = SPLIT_WORD.match(part.lower())
+    return found[1] if found else None
+
+
+def _in_split(table: Table, split: str | None) -> Table:
+    if split is None or "split" in table.columns:
         return table
-    return replace(table, columns={**table.columns, "split": [named[-1]] * len(table)})
+    return replace(table, columns={**table.columns, "split": [split] * len(table)})
 
 
-def _read_address(address: str, afresh: bool = False) -> Iterator[Table]:
-    import datasets
-
-    name, settings = source_name(address), datasets.DownloadConfig(force_download=afresh)
-    try:
-        path = datasets.DownloadManager(download_config=settings).download(address)
-    except Exception as error:  # each protocol raises its own kinds
-        raise InputError(f"{name}: cannot be downloaded: {_first_line(error).partition('?')[0]}") from None
-    return read_table(path, name)
+def _read_address(address: str, lasting: bool = False) -> Iterator[Table]:
+    with downloaded(address, lasting) as path:
+        yield from read_table(path, public_name(address))
 
 
 def _read_hub(name: str) -> Iterator[Table]:
@@ -115,7 +109,7 @@ def _read_hub(name: str) -> Iterator[Table]:
         yield from _read_object(parts, name)
         return
     for part, address in files:
-        yield from (_split_by_name(table, part) for table in _read_address(address))
+        yield from (_in_split(table, _split_of(part)) for table in _read_address(address))
 
 
 def _first_line(error: Exception) -> str:

@@ -69,8 +69,12 @@ class Table:
             empty &= Coded.of(cells).array(lambda cell: cell in (None, "")).astype(bool)
             if not empty.any():
                 return self
-        columns = {name: list(compress(cells, ~empty)) for name, cells in self.columns.items()}
-        return replace(self, columns=columns, numbers=list(compress(self.numbers, ~empty)))
+        return self.select(~empty)
+
+    def select(self, kept: np.ndarray) -> Self:
+        """The rows in a mask [rows]."""
+        columns = {name: list(compress(cells, kept)) for name, cells in self.columns.items()}
+        return replace(self, columns=columns, numbers=list(compress(self.numbers, kept)))
 
 
 def column_name(written: object) -> str:

@@ -1,17 +1,23 @@
 """OpenAI's TL;DR feedback (Stiennon et al. 2020), rewritten into the ordinary layouts."""
 
+import logging
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from hetrlhf.feedback.tables import Table
+
+logger = logging.getLogger(__name__)
 
 AXES = ("overall", "accuracy", "coverage", "coherence")
 
 # The hub repository is a loading script, which `datasets` refuses; its Parquet conversion is not.
 _HUB = "hf://datasets/openai/summarize_from_feedback@refs/convert/parquet"
 _ORIGINALS = "https://openaipublic.blob.core.windows.net/summarize-from-feedback/dataset"
-# batch0_cnndm is left out: it repeats cnndm0.
+_TWINS = ("batch0_cnndm", "cnndm0")  # the same comparisons, released twice
 _BATCHES = [*(f"batch{number}" for number in (*range(3, 21), 22)), "cnndm0", "cnndm2", "edit_b2_eval_test"]
 _AXIS_BATCHES = ["cnndm1", "cnndm3", "cnndm4", "tldraxis1", "tldraxis2"]
 
@@ -37,6 +43,22 @@ def with_our_prompts(table: Table) -> Table:
         for prompt in table.columns["prompt"]
     ]
     return replace(table, columns=table.columns | {"prompt": prompts})
+
+
+def without_repeats(tables: Iterable[Table]) -> Iterator[Table]:
+    """Of the batch that was released under two names, the copy that comes first."""
+    first, repeats = None, 0
+    for table in tables:
+        batches = list(table.columns.get("batch", ())) if is_tldr(table) else []
+        first = first or next((batch for batch in batches if batch in _TWINS), None)
+        repeated = np.array([batch in _TWINS and batch != first for batch in batches], bool)
+        repeats += repeated.sum()
+        if not repeated.any():
+            yield table
+        elif not repeated.all():
+            yield table.select(~repeated)
+    if repeats:
+        logger.warning(f"Left out {repeats:,} TL;DR comparisons that repeat the batch {first}.")
 
 
 def is_tldr(table: Table) -> bool:

@@ -106,12 +106,12 @@ def test_any_text_survives_a_csv(tmp_path_factory, texts):
 def test_a_folder_takes_splits_from_file_names_and_ids_as_text(tmp_path, monkeypatch):
     monkeypatch.setattr(formats, "CHUNK_ROWS", 2)
     write_rows(tmp_path / "latest.jsonl", [ROWS[0] | {"annotator": 7}])
-    write_rows(tmp_path / "my_evaluation.jsonl", ROWS[:1])
+    write_rows(tmp_path / "evaluation.jsonl", ROWS[:1])
     write_rows(tmp_path / "test.jsonl", ROWS[:1])
     (tmp_path / "train-0001.csv").write_text(as_csv(ROWS))
     feedback = read_feedback(tmp_path)
-    assert feedback.split.tolist() == [UNSPLIT, VALIDATION, TEST, TRAIN, TRAIN, TRAIN]
-    assert feedback.annotators == ["7", "007", "NA"]
+    assert feedback.split.tolist() == [VALIDATION, UNSPLIT, TEST, TRAIN, TRAIN, TRAIN]
+    assert feedback.annotators == ["007", "7", "NA"]
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])

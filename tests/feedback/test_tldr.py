@@ -39,10 +39,11 @@ def server(tmp_path):
 
 
 @pytest.mark.parametrize("file", ["batch3.json", "0000.parquet"])
-def test_a_release_is_fetched_as_plain_files_with_its_workers(tmp_path, server, monkeypatch, file):
+def test_a_release_is_fetched_as_plain_files_with_its_workers(
+    tmp_path, server, empty_cache, monkeypatch, file
+):
     write_rows(tmp_path / "batch3.json", RECORDS)
     datasets.Dataset.from_list(RECORDS).to_parquet(tmp_path / "0000.parquet")
-    monkeypatch.setattr(datasets.config, "DOWNLOADED_DATASETS_PATH", tmp_path / "downloads")
     monkeypatch.setitem(tldr.RELEASES, "openai/summarize_from_feedback", [f"{server}/{file}"])
     feedback = read_feedback("openai/summarize_from_feedback")
     assert feedback.prompts == [
@@ -54,14 +55,26 @@ def test_a_release_is_fetched_as_plain_files_with_its_workers(tmp_path, server, 
     assert (feedback.annotators, feedback.split.tolist()) == (["w1", "w2"], [TRAIN, VALIDATION])
 
 
-def test_an_address_is_read_afresh_and_its_query_is_kept_out_of_reports(tmp_path, server, monkeypatch):
-    monkeypatch.setattr(datasets.config, "DOWNLOADED_DATASETS_PATH", tmp_path / "downloads")
+def test_an_address_is_read_afresh_and_its_query_is_kept_out_of_reports(tmp_path, server):
     for records in (RECORDS, RECORDS[:1]):
         write_rows(tmp_path / "votes.jsonl", records)
         feedback = read_feedback(f"{server}/votes.jsonl?key=secret")
         assert (len(feedback), feedback.source) == (len(records), f"{server}/votes.jsonl")
     with pytest.raises(InputError, match=r"absent\.csv: cannot be downloaded: [^?]*$"):
         read_feedback(f"{server}/absent.csv?key=secret")
+
+
+def test_the_batch_that_was_released_twice_counts_once(tmp_path, server, empty_cache, monkeypatch, caplog):
+    batches = {
+        name: [each | {"batch": name} for each in RECORDS] for name in ("batch0_cnndm", "batch3", "cnndm0")
+    }
+    for name, records in batches.items():
+        write_rows(tmp_path / f"{name}.json", records)
+        assert len(read_feedback(tmp_path)) == (2 if name == "batch0_cnndm" else 4)
+    write_rows(tmp_path / "all.json", [record for records in batches.values() for record in records])
+    monkeypatch.setitem(tldr.RELEASES, "openai/summarize_from_feedback", [f"{server}/all.json"])
+    assert len(read_feedback("openai/summarize_from_feedback")) == 4
+    assert caplog.text.count("Left out 2 TL;DR comparisons") == 2
 
 
 def test_the_corpus_of_posts_gets_the_prompts_that_the_feedback_has(monkeypatch):
