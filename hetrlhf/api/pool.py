@@ -1,12 +1,14 @@
 """`pool`: one opinion for each prompt, and what each annotator's report cost the others."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hetrlhf.feedback.opinions import Profiles, as_distributions, profiles, require_unvetoed
+import numpy as np
+
+from hetrlhf.feedback.opinions import as_distributions, pooled_shares, profiles
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import Feedback, as_written
 from hetrlhf.feedback.sources import Source
@@ -39,12 +41,23 @@ def pool(
     from hetrlhf.functional.numerics import checked_alpha
 
     alpha = checked_alpha(alpha)
-    require_unvetoed(feedback, alpha)
-
-    by_prompt = {prompt: row for batch in profiles(feedback) for prompt, row in _rows(feedback, batch, alpha)}
-    rows = [by_prompt[prompt] for prompt in range(len(by_prompt))]
+    rows: list[dict[str, Any]] = [
+        {"prompt": as_written(prompt), "responses": [], "pooled": [], "costs": None}
+        for prompt in feedback.prompts
+    ]
+    shares = pooled_shares(feedback, alpha).tolist()
+    for prompt, response, share in zip(
+        feedback.item_prompt.tolist(), feedback.responses, shares, strict=True
+    ):
+        rows[prompt]["responses"].append(response)
+        rows[prompt]["pooled"].append(share)
     if math.isinf(alpha):
         feedback = feedback.noting(f"`costs` is null: {NO_COSTS_AT_INFINITY}.")
+    elif unpriced := _add_costs(rows, feedback, alpha):
+        feedback = feedback.noting(
+            f"{unpriced:,} opinions have a null cost: a cost makes honesty the best report only among "
+            "annotators who list the same responses."
+        )
     if overflowing := sum("log_costs" in row for row in rows):
         feedback = feedback.noting(
             f"{overflowing:,} prompts have a cost too large for a float, written as null; see `log_costs`."
@@ -54,26 +67,20 @@ def pool(
     return Pooled(rows, feedback.notes)
 
 
-def _rows(feedback: Feedback, batch: Profiles, alpha: float) -> Iterator[tuple[int, dict[str, Any]]]:
+def _add_costs(rows: list[dict[str, Any]], feedback: Feedback, alpha: float) -> int:
+    """Returns the number of opinions that are in no panel, and so have no cost."""
     import torch
 
     from hetrlhf.convex.vcg import log_vcg_costs
-    from hetrlhf.functional.pooling import pool_opinions
 
-    opinions = torch.from_numpy(batch.opinions)
-    pooled = pool_opinions(opinions, alpha).tolist()
-    log_costs = log_vcg_costs(opinions, alpha) if math.isfinite(alpha) else None
-    costs = [] if log_costs is None else log_costs.exp().tolist()
-    for index, prompt in enumerate(batch.prompt.tolist()):
-        row: dict[str, Any] = {
-            "prompt": as_written(feedback.prompts[prompt]),
-            "responses": [feedback.responses[item] for item in batch.items[index].tolist()],
-            "pooled": pooled[index],
-            "costs": None,
-        }
-        if log_costs is not None:
-            names = [feedback.annotators[annotator] for annotator in batch.annotator[index].tolist()]
-            row["costs"] = dict(zip(names, costs[index], strict=True))
-            if math.inf in costs[index]:
-                row["log_costs"] = dict(zip(names, log_costs[index].tolist(), strict=True))
-        yield prompt, row
+    log_costs = np.full(len(feedback), np.nan)
+    for batch in profiles(feedback):
+        log_costs[batch.records] = log_vcg_costs(torch.from_numpy(batch.opinions), alpha).numpy()
+    costs = torch.from_numpy(log_costs).exp().numpy()
+    overflowing = np.isin(feedback.prompt, feedback.prompt[costs == np.inf])
+    for field, values, wanted in (("costs", costs, slice(None)), ("log_costs", log_costs, overflowing)):
+        columns = (column[wanted].tolist() for column in (feedback.prompt, feedback.annotator, values))
+        for prompt, annotator, value in zip(*columns, strict=True):
+            own = rows[prompt][field] = rows[prompt].get(field) or {}
+            own[feedback.annotators[annotator]] = None if math.isnan(value) else value
+    return int(np.isnan(log_costs).sum())

@@ -1,4 +1,4 @@
-"""From opinion records to checked profiles: for each prompt, a members x answers table."""
+"""From opinion records to checked distributions, their pools, and members x answers tables."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,12 +15,11 @@ _BATCH_CELLS = 100_000  # keeps the formulas' intermediate tensors in the proces
 
 @dataclass(frozen=True)
 class Profiles:
-    """Prompts that have the same number of members and the same number of answers."""
+    """Panels of one shape. A panel's members all list the same answers, which nobody else lists."""
 
-    prompt: np.ndarray  # [prompts] index into Feedback.prompts
-    annotator: np.ndarray  # [prompts, members] index into Feedback.annotators
-    items: np.ndarray  # [prompts, answers] index into Feedback.responses, ascending
-    opinions: np.ndarray  # [prompts, members, answers]
+    records: np.ndarray  # [panels, members] index into the records
+    items: np.ndarray  # [panels, answers] index into Feedback.responses, ascending
+    opinions: np.ndarray  # [panels, members, answers]
 
 
 def as_distributions(feedback: Feedback) -> Feedback:
@@ -45,40 +44,67 @@ def as_distributions(feedback: Feedback) -> Feedback:
     feedback = replace(feedback, values=feedback.values / totals[:, None])
     if rounded := (misfit > 1e-6).sum():
         feedback = feedback.noting(f"{rounded:,} opinions were within 2% of summing to 1 and were rescaled.")
-    answers = np.bincount(feedback.item_prompt)[feedback.prompt]
-    if partial := ((feedback.items != PADDING).sum(1) < answers).sum():
+    if partial := _is_partial(feedback).sum():
         feedback = feedback.noting(
-            f"{partial:,} opinions leave out some of their prompt's responses, which they give probability "
-            "0. At alpha <= 0 a zero is a veto."
+            f"{partial:,} opinions leave out some of their prompt's responses. Each counts only among those "
+            "that it lists; to rule a response out, give it a 0."
         )
     return feedback
 
 
+def pooled_shares(feedback: Feedback, alpha: float) -> np.ndarray:
+    """Each item's probability in its prompt's pool: [items]. `feedback` holds compact distributions."""
+    _require_unvetoed(feedback, alpha)
+    import torch
+
+    from hetrlhf.functional.pooling import pool_opinions
+
+    shares = np.empty(len(feedback.responses))
+    for batch in _complete(feedback, feedback.prompt, feedback.item_prompt):
+        shares[batch.items] = pool_opinions(torch.from_numpy(batch.opinions), alpha).numpy()
+    if (uneven := np.isin(feedback.prompt, feedback.prompt[_is_partial(feedback)])).any():
+        from hetrlhf.feedback.partial_opinions import pool_partial
+
+        part = feedback.select(uneven)
+        shares[part.mentioned_items()] = pool_partial(part.compact(), alpha)
+    return shares
+
+
 def profiles(feedback: Feedback) -> Iterator[Profiles]:
-    """Every prompt's profile, batched by shape so that nothing is padded. `feedback` must be compact."""
-    records, first_record, members = _by_prompt(feedback.prompt)
-    items, first_item, answers = _by_prompt(feedback.item_prompt)
-    column = np.empty_like(items)
-    column[items] = np.arange(len(items)) - np.repeat(first_item, answers)
-    for alike in group_indices(members * (answers.max() + 1) + answers):
-        height, width = members[alike[0]], answers[alike[0]]
+    """Every panel, batched by shape so that nothing is padded. `feedback` must be compact."""
+    if not _is_partial(feedback).any():
+        return _complete(feedback, feedback.prompt, feedback.item_prompt)
+    from hetrlhf.feedback.partial_opinions import linked
+
+    return _complete(feedback, *linked(feedback, feedback.items != PADDING))
+
+
+def _complete(feedback: Feedback, record_group: np.ndarray, item_group: np.ndarray) -> Iterator[Profiles]:
+    """The groups in which every record lists every item."""
+    records, first_record, members = _by_group(record_group)
+    items, first_item, answers = _by_group(item_group)
+    entries = np.bincount(record_group, (feedback.items != PADDING).sum(1))
+    complete = np.flatnonzero(entries == members * answers)
+    for alike in group_indices((members * (answers.max() + 1) + answers)[complete]):
+        height, width = members[complete[alike[0]]], answers[complete[alike[0]]]
         size = max(_BATCH_CELLS // (height * width), 1)
-        for prompt in np.split(alike, range(size, len(alike), size)):
-            record = records[first_record[prompt, None] + np.arange(height)]
-            judged, values = feedback.items[record, :width], feedback.values[record, :width]
-            opinions = np.zeros((len(prompt), height, width + 1))  # padding lands in the spare column
-            np.put_along_axis(opinions, np.where(judged == PADDING, width, column[judged]), values, axis=-1)
-            offered = items[first_item[prompt, None] + np.arange(width)]
-            yield Profiles(prompt, feedback.annotator[record], offered, opinions[..., :width])
+        for group in np.split(complete[alike], range(size, len(alike), size)):
+            record = records[first_record[group, None] + np.arange(height)]
+            order = feedback.items[record, :width].argsort(-1)
+            opinions = np.take_along_axis(feedback.values[record, :width], order, -1)
+            yield Profiles(record, items[first_item[group, None] + np.arange(width)], opinions)
 
 
-def require_unvetoed(feedback: Feedback, alpha: float) -> None:
+def _is_partial(feedback: Feedback) -> np.ndarray:
+    return (feedback.items != PADDING).sum(1) < np.bincount(feedback.item_prompt)[feedback.prompt]
+
+
+def _require_unvetoed(feedback: Feedback, alpha: float) -> None:
     """Name the first prompt that has no pool, because each of its answers has a zero and alpha <= 0."""
     if alpha > 0:
         return
-    backers = np.bincount(feedback.items[feedback.values > 0], minlength=len(feedback.responses))
-    unanimous = backers == np.bincount(feedback.prompt)[feedback.item_prompt]
-    vetoed = ~np.isin(feedback.prompt, feedback.item_prompt[unanimous])
+    standing = np.delete(feedback.item_prompt, feedback.items[feedback.values == 0])
+    vetoed = ~np.isin(feedback.prompt, standing)
     if vetoed.any():
         record = _earliest(feedback, vetoed)
         raise InputError(
@@ -88,10 +114,10 @@ def require_unvetoed(feedback: Feedback, alpha: float) -> None:
         )
 
 
-def _by_prompt(prompt: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Positions sorted by prompt, with each prompt's start among them and its count."""
-    counts = np.bincount(prompt)
-    return np.argsort(prompt, kind="stable"), counts.cumsum() - counts, counts
+def _by_group(group: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Positions sorted by group, with each group's start among them and its count."""
+    counts = np.bincount(group)
+    return np.argsort(group, kind="stable"), counts.cumsum() - counts, counts
 
 
 def _earliest(feedback: Feedback, chosen: np.ndarray) -> int:

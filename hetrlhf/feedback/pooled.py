@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.opinions import as_distributions, profiles, require_unvetoed
+from hetrlhf.feedback.opinions import as_distributions, pooled_shares
 from hetrlhf.feedback.records import ANONYMOUS, PADDING, Feedback, group_indices
 from hetrlhf.functional.pooling import pool_opinions
 
@@ -46,16 +46,15 @@ Block = tuple[np.ndarray, np.ndarray, np.ndarray]
 def _of_opinions(feedback: Feedback, records: np.ndarray, alpha: float, _smoothing: float) -> list[Block]:
     part = feedback.select(records)
     compact, item_of = part.compact(), part.mentioned_items()
-    require_unvetoed(compact, alpha)
+    shares, answers = pooled_shares(compact, alpha), np.bincount(compact.item_prompt)
     first = records[np.unique(compact.prompt, return_index=True)[1]]
-    return [
-        (
-            first[each.prompt],
-            item_of[each.items],
-            pool_opinions(torch.from_numpy(each.opinions), alpha).numpy(),
-        )
-        for each in profiles(compact)
-    ]
+    by_prompt, start = np.argsort(compact.item_prompt, kind="stable"), answers.cumsum() - answers
+    blocks = []
+    # Stored checkpoints count on this order of the records.
+    for alike in group_indices(np.bincount(compact.prompt) * (answers.max() + 1) + answers):
+        items = by_prompt[start[alike, None] + np.arange(answers[alike[0]])]
+        blocks.append((first[alike], item_of[items], shares[items]))
+    return blocks
 
 
 def _of_votes(feedback: Feedback, records: np.ndarray, alpha: float, smoothing: float) -> list[Block]:

@@ -2,6 +2,7 @@ import json
 import math
 import subprocess
 import sys
+import tracemalloc
 
 import mpmath
 import numpy as np
@@ -9,6 +10,8 @@ import pytest
 
 import hetrlhf
 from hetrlhf.cli.main import main
+from hetrlhf.feedback.pooled import pooled_opinions
+from hetrlhf.feedback.read import read_feedback
 from tests import exact
 
 
@@ -65,12 +68,69 @@ def test_percentages_rounding_and_omitted_answers():
         ("alone", "x", {"a": 1}),
     )
     pooled = hetrlhf.pool(rows, 1)
-    assert pooled.rows[0]["pooled"] == pytest.approx([5 / 12, 2 / 12, 5 / 12])
+    assert pooled.rows[0]["pooled"] == pytest.approx([1 / 3, 1 / 3, 1 / 3])
     assert pooled.rows[1] == {"prompt": "alone", "responses": ["a"], "pooled": [1], "costs": {"x": 0}}
     assert [note.split()[:3] for note in pooled.notes] == [
         ["1", "opinions", "were"],
         ["1", "opinions", "leave"],
+        ["2", "opinions", "have"],
     ]
+
+
+@pytest.mark.parametrize("alpha", [-math.inf, -3, 0, 0.5, 1, math.inf])
+def test_people_who_agree_pool_to_their_belief_whatever_each_was_shown(alpha):
+    generator = np.random.default_rng(0)
+    belief = generator.dirichlet(np.ones(12))
+    shown = [generator.choice(12, generator.integers(1, 5), replace=False) for _ in range(40)]
+    rows = table(
+        *[
+            ("q", f"a{who}", {f"r{k}": belief[k] / belief[own].sum() for k in own})
+            for who, own in enumerate(shown)
+        ]
+    )
+    _, row, _ = hetrlhf.pool([*table(("p", "x", {"a": 1})), *rows, *table(("r", "x", {"a": 1}))], alpha).rows
+    expected = {f"r{k}": share for k, share in enumerate(belief)}
+    assert dict(zip(row["responses"], row["pooled"], strict=True)) == pytest.approx(expected, rel=1e-8)
+    records = pooled_opinions(feedback := read_feedback(rows), alpha, 0)
+    trained = {
+        feedback.responses[item]: p for item, p in zip(records.items[0], records.values[0], strict=True)
+    }
+    assert trained == pytest.approx(expected, rel=1e-8)
+
+
+def test_an_unlisted_response_is_no_veto_and_a_zero_is():
+    many = table(*[("q", f"a{who}", {"a": 0.9, "b": 0.1}) for who in range(99)])
+    unlisted = hetrlhf.pool(many + table(("q", "z", {"b": 1})), 0)
+    assert unlisted.rows[0]["pooled"] == pytest.approx([0.9, 0.1])
+    assert (
+        set(unlisted.rows[0]["costs"].values()) == {None} and "100 opinions have a null" in unlisted.notes[1]
+    )
+    vetoed = hetrlhf.pool(many + table(("q", "z", {"a": 0, "b": 1}), ("q", "y", {"b": 0.5, "c": 0.5})), 0)
+    assert vetoed.rows[0]["pooled"][0] == 0 and min(vetoed.rows[0]["pooled"][1:]) > 0.4
+
+
+def test_alpha_acts_among_those_who_list_a_response():
+    rows = table(("q", "x", {"a": 0.2, "b": 0.8}), ("q", "y", {"a": 0.6, "b": 0.4}), ("q", "z", {"c": 1}))
+    # x and y are two thirds of the annotators, and the least that they give is 0.2 and 0.4.
+    least = np.array([0.2 * 2 / 3, 0.4 * 2 / 3, 1 / 3])
+    assert hetrlhf.pool(rows, -math.inf).rows[0]["pooled"] == pytest.approx(least / least.sum())
+    costs = [*map(float, exact.costs(np.array([[0.2, 0.8], [0.6, 0.4]]), -1)), 0]
+    assert hetrlhf.pool(rows, -1).rows[0]["costs"] == pytest.approx(dict(zip("xyz", costs, strict=True)))
+
+
+@pytest.mark.parametrize("overlap", [0, 1])
+def test_memory_follows_the_rows_when_everyone_backs_other_responses(overlap):
+    people = 4000
+    rows = table(
+        *[("q", f"a{n}", {f"r{n + k}": 1 / (1 + overlap) for k in range(1 + overlap)}) for n in range(people)]
+    )
+    hetrlhf.pool(rows[:4], 1)  # imports
+    tracemalloc.start()
+    pooled = hetrlhf.pool(rows, 1).rows[0]["pooled"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert pooled == pytest.approx([1 / (people + overlap)] * (people + overlap))
+    assert peak < people**2  # an eighth of one members x answers table
 
 
 def test_the_command_at_infinite_alpha_gives_its_reason_and_stays_light(tmp_path):
@@ -103,7 +163,7 @@ def test_costs_beyond_floats_come_with_their_logs():
     [
         (table(("r", "x", {"a": 0.5, "b": 0.3})), "1", ["row 7", "'x'", "'r'", "sums to 0.8"]),
         (table(("r", "x", {"a": 1.5, "b": -0.5})), "1", ["row 7", "negative"]),
-        (table(("r", "x", {"a": 1, "b": 0}), ("r", "y", {"b": 1})), "0", ["row 7", "'r' is vetoed"]),
+        (table(("r", "x", {"a": 1, "b": 0}), ("r", "y", {"a": 0, "b": 1})), "0", ["row 7", "'r' is vetoed"]),
         ([{**row, "split": "test"} for row in SECTION_5[:2]], "1", ["row 7", "more than one split"]),
         ([], "nan", ["NaN"]),
     ],
