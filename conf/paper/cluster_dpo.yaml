@@ -6,6 +6,7 @@ model:
     start: annotator
     backbone:
       name: CarperAI/openai_summarize_tldr_sft
+      tokenizer: EleutherAI/gpt-j-6b  # that model comes without one
       frozen: 0.7
       lora_rank: 16
       cache_gb: 150

@@ -4,6 +4,7 @@ model:
   init_args:
     backbone:
       name: CarperAI/openai_summarize_tldr_sft
+      tokenizer: EleutherAI/gpt-j-6b  # that model comes without one
       frozen: 0.7
       cache_gb: 150
     optimizer:

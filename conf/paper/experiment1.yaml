@@ -7,6 +7,7 @@ seeds: [0, 1, 2]
 backbones:
   GPT-J 6B:
     name: CarperAI/openai_summarize_tldr_sft  # has had its SFT stage
+    tokenizer: EleutherAI/gpt-j-6b  # that model comes without one
   Llama 3 8B:
     name: meta-llama/Meta-Llama-3-8B
     sft:

@@ -6,6 +6,7 @@ prompts: trl-lib/tldr
 alphas: [-.inf, -1, 0, 1, .inf]
 backbone:
   name: CarperAI/openai_summarize_tldr_sft  # has had its SFT stage
+  tokenizer: EleutherAI/gpt-j-6b  # that model comes without one
 reward:
   config: conf/paper/axes.yaml
 ppo:

@@ -5,6 +5,7 @@ model:
   init_args:
     backbone:
       name: CarperAI/openai_summarize_tldr_sft
+      tokenizer: EleutherAI/gpt-j-6b  # that model comes without one
       frozen: 0.72  # 8 of GPT-J's 28 layers train
       max_length: 550
       pass_tokens: 2048

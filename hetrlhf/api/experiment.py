@@ -42,7 +42,7 @@ def _accuracy(plan: AccuracyPlan, runs: Runs) -> dict[str, Any]:
     """Experiment 1. A backbone's runs follow each other, so that its trunk stays in the cache."""
     fits: dict[str, dict[str, list[Fit]]] = {}
     for backbone, start in plan.backbones.items():
-        common = {BACKBONE: runs.starting_from([backbone], start), "data.path": plan.data}
+        common = runs.starting_from([backbone], start) | {"data.path": plan.data}
         fits[backbone] = {variant: [] for variant in plan.variants}
         for (variant, stage), seed in product(plan.variants.items(), plan.seeds):
             labels, settings = [backbone, variant, f"seed{seed}"], common | {"seed_everything": seed}
@@ -68,8 +68,8 @@ def _held_out(fit: Fit, split: str) -> dict[str, Any]:
 def _outputs(plan: OutputsPlan, runs: Runs) -> dict[str, Any]:
     """Experiment 2. Every policy answers the same prompts, with the same random numbers."""
     start = runs.starting_from([], plan.backbone)
-    reward = runs.add(["reward"], plan.reward, {BACKBONE: start, "data.path": plan.data})
-    common = {BACKBONE: start, "data.path": plan.prompts, "model.reward.run": reward.folder}
+    reward = runs.add(["reward"], plan.reward, start | {"data.path": plan.data})
+    common = start | {"data.path": plan.prompts, "model.reward.run": reward.folder}
     policies = {
         f"{alpha:g}": runs.add(
             [f"alpha_{alpha:g}"], plan.ppo, common | {"model.reward.alpha": alpha / plan.alpha_unit}
@@ -86,7 +86,7 @@ def _outputs(plan: OutputsPlan, runs: Runs) -> dict[str, Any]:
     results = {
         "axes": measured.get("test", measured.get("validation", {})).get("axes", {}),
         "posts": posts,
-        "before": _likeliest(start, posts, plan),
+        "before": _likeliest(start[BACKBONE], posts, plan),
         "alphas": {
             alpha: _judged(fit, reward, held_out[: plan.judged], posts, plan)
             for alpha, fit in policies.items()

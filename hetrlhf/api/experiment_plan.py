@@ -32,6 +32,7 @@ class Start:
 
     name: str = MISSING
     sft: Stage | None = None
+    tokenizer: str | None = None
 
 
 @dataclass

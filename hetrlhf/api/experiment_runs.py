@@ -14,16 +14,18 @@ from typing import Any
 import orjson
 import yaml
 
+from hetrlhf.addresses import public_name
 from hetrlhf.api.arguments import fit_arguments, flattened, shipped_config
 from hetrlhf.api.experiment_plan import Plan, Stage, Start
 from hetrlhf.api.run_directory import LAST_CHECKPOINT, MACHINE_SETTINGS, METRICS
 from hetrlhf.errors import InputError
-from hetrlhf.files import require_unused, write_json
+from hetrlhf.files import require_unused, require_writable, write_json
 
 logger = logging.getLogger(__name__)
 
 _LEDGER = "runs.json"
 BACKBONE = "model.backbone.name"
+_TOKENIZER = "model.backbone.tokenizer"
 # These say where a run trains and not what it learns, so a finished run stands when they change.
 _ABOUT_THE_MACHINE = re.compile(
     r"trainer\.(accelerator|devices|num_nodes|strategy|enable_\w+|log\w*)\b"
@@ -53,6 +55,7 @@ class Runs:
     """The runs of one experiment folder, in the order in which they train."""
 
     def __init__(self, plan: Plan, out: Path) -> None:
+        require_writable(out)
         self.plan, self.out = plan, out.resolve()
         self.fits: dict[str, Fit] = {}
         if not (out / _LEDGER).is_file():
@@ -72,11 +75,12 @@ class Runs:
         self.fits[name] = Fit(self.out / name, configs, settings)
         return self.fits[name]
 
-    def starting_from(self, labels: list[str], start: Start) -> str | Path:
-        """The backbone for later runs: `start` itself or, if it has that stage, its SFT run."""
+    def starting_from(self, labels: list[str], start: Start) -> dict[str, Any]:
+        """The backbone's settings for later runs: `start` itself or, if it has that stage, its SFT run."""
+        own = {BACKBONE: start.name, _TOKENIZER: start.tokenizer}  # a config's tokenizer is another model's
         if start.sft is None:
-            return start.name
-        return self.add([*labels, "sft"], start.sft, {BACKBONE: start.name}).folder
+            return own
+        return {BACKBONE: self.add([*labels, "sft"], start.sft, own).folder, _TOKENIZER: None}
 
     def train(self) -> None:
         """Skip the finished runs, resume an interrupted one, and train the rest."""
@@ -117,9 +121,10 @@ class Runs:
                 raise InputError(f"the run {name}: {error}") from None
 
     def _require_unchanged(self, name: str, before: dict[str, Any]) -> None:
+        before = {setting: public_name(value) for setting, value in before.items()}
         now = self._described(self.fits[name])
         for setting in sorted(before.keys() | now.keys()):
-            if before.get(setting) != now.get(setting):
+            if before.get(setting, "None") != now.get(setting, "None"):
                 raise InputError(
                     f"{self.out / name} was trained with {setting} {before.get(setting, 'unset')}, and it is "
                     f"now {now.get(setting, 'unset')}; choose another folder, or delete that run"
@@ -131,7 +136,7 @@ class Runs:
         for path in fit.configs:
             settings |= flattened(yaml.safe_load(path.read_text()))
         return {
-            name: str(value).replace(f"{self.out}{os.sep}", "")
+            name: public_name(str(value)).replace(f"{self.out}{os.sep}", "")
             for name, value in (settings | fit.settings).items()
             if not _ABOUT_THE_MACHINE.match(name)
         }

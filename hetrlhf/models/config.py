@@ -25,6 +25,8 @@ class BackboneConfig:
         activation_checkpointing: a trained layer keeps only its input, and runs again in the backward pass.
         cache_gb: the disk budget for frozen layers' output; 0 turns the cache off.
         trust_remote_code: run the Python code that comes with this model.
+        tokenizer: a hub name or a folder to take the tokenizer from, for a model that comes without one.
+        revision: the branch, tag or commit of a hub model; by default its latest.
     """
 
     name: str = "HuggingFaceTB/SmolLM2-135M"
@@ -39,6 +41,8 @@ class BackboneConfig:
     activation_checkpointing: bool = False
     cache_gb: float = 20.0
     trust_remote_code: bool = False
+    tokenizer: str | None = None
+    revision: str | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.frozen <= 1:

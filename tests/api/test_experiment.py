@@ -103,6 +103,11 @@ def test_experiment_1_trains_each_variant_once_on_one_trunk(model, votes, tmp_pa
         assert (len(about["annotators"]), metrics["steps"], config_of(run)["seed_everything"]) == (5, 4, 1)
         assert found["accuracies"] == [metrics["validation"]["accuracy"]]
         optimizer = config_of(run)["model"]["init_args"]["optimizer"] or {}
+        assert config_of(run)["model"]["init_args"]["backbone"]["tokenizer"] is None  # and not GPT-J's
+        if name != "our_default":
+            assert hetrlhf.load(run).head.weights().norm(dim=1).max() <= 4 + 1e-5
+        if name in ("cg", "cl"):
+            assert metrics["validation"]["log_loss"] < 1
         assert (optimizer.get("learning_rate") == 1e-6) == (name != "our_default")
     assert len(list(empty_cache.glob("trunks/*"))) == 2  # the frozen 70%, and the whole model
     assert (tmp_path / "out/figure2.png").read_bytes().startswith(b"\x89PNG")
