@@ -50,13 +50,15 @@ def install(requirement, folder):
     return packages / "hetrlhf"
 
 
-def contents(package):
-    files = [*package.glob("**/*.*"), *package.glob("conf/**/*.*")]  # in the checkout, conf is a link
-    return {path.relative_to(package): path.read_bytes() for path in files if path.suffix != ".pyc"}
+def contents(folder, pattern="**/*.*"):
+    return {
+        path.relative_to(folder): path.read_bytes() for path in folder.glob(pattern) if path.suffix != ".pyc"
+    }
 
 
 def test_a_wheel_and_a_git_url_install_the_same_files_and_the_commands_run(repository, tiny_model, tmp_path):
-    source = contents(repository / "hetrlhf")
+    assert [path for path in repository.rglob("*") if path.is_symlink()] == []  # Windows checks out no links
+    source = contents(repository / "hetrlhf") | contents(repository, "conf/**/*.*")
     assert contents(install(f"git+{repository.as_uri()}", tmp_path / "git")) == source
     run(sys.executable, "-m", "pip", "wheel", *OFFLINE, repository, cwd=tmp_path)
     assert contents(install(next(tmp_path.glob("hetrlhf-*.whl")), tmp_path / "wheel")) == source
