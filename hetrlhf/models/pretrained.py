@@ -25,7 +25,12 @@ def load_pretrained(name: str, language_head: bool = False, trusted: bool = Fals
             _require_supported(config)
             _make_repeatable(config)
             model, loading = loader.from_pretrained(
-                name, config=config, dtype=torch.float32, trust_remote_code=trusted, output_loading_info=True
+                name,
+                config=config,
+                dtype=torch.float32,
+                trust_remote_code=trusted,
+                output_loading_info=True,
+                use_kernels=False,  # or a GPU would download code, and swap it in after the start-up check
             )
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trusted)
             # Given no files, transformers makes a tokenizer that knows no word.

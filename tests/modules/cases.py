@@ -99,7 +99,7 @@ def outcome(run):
     if "ppo" in checkpoint:
         tensors |= {"betas": torch.tensor(checkpoint["ppo"]["betas"])}
     described = [json.loads(Path(run, name).read_text()) for name in ("metrics.json", "model/model.json")]
-    return tensors, dict(_leaves(described))
+    return tensors, dict(leaves(described))
 
 
 def assert_same_run(run, expected, tolerance):
@@ -117,9 +117,9 @@ def assert_same_run(run, expected, tolerance):
     }
 
 
-def _leaves(value, path=""):
+def leaves(value, path=""):
     if isinstance(value, dict | list):
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _leaves(inner, f"{path}/{key}")
+            yield from leaves(inner, f"{path}/{key}")
     else:
         yield path, value

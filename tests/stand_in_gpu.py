@@ -1,0 +1,153 @@
+"""A stand-in for one CUDA device, so that the code for GPUs runs where there is none.
+
+Its tensors are CPU tensors whose memory carries a mark. They say that they are on cuda:0, and CUDA's rules
+hold for them: they do not mix with CPU tensors, and NumPy cannot read them. Values and gradients are real.
+It shows nothing about speed, memory, CUDA's own kernels or several ranks.
+"""
+
+import sys
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import torch
+from lightning.fabric import accelerators as fabric
+from lightning.pytorch.accelerators import CUDAAccelerator
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
+from transformers.integrations import hub_kernels
+
+CUDA = torch.device("cuda", 0)
+_ANSWERS = {"device": CUDA, "is_cuda": True, "is_cpu": False}
+_TAKE_BOTH_DEVICES = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "view_as", "expand_as"}
+_INDEXING = {"__getitem__", "__setitem__"}
+
+
+@contextmanager
+def stand_in_gpu():
+    """Inside, hetrlhf and Lightning find one GPU. Yields the device, whose `operations` counts its work."""
+    device = _Device()
+    autocast, backward = torch.autocast.__init__, torch.autograd._engine_run_backward
+
+    def backward_on_device(*arguments, **options):
+        with device:  # recomputed passes must take the same path as before
+            return backward(*arguments, **options)
+
+    replaced = {
+        # torch's own code would go on to call the driver.
+        (torch.cuda, "is_available"): lambda: sys._getframe(1).f_globals["__name__"].startswith("hetrlhf"),
+        (torch.cuda, "is_bf16_supported"): lambda **_: True,
+        (torch.cuda, "get_device_capability"): lambda *_, **__: (9, 0),
+        (torch.autocast, "__init__"): lambda own, device_type, *a, **k: autocast(own, "cpu", *a, **k),
+        (torch.autograd, "_engine_run_backward"): backward_on_device,
+        # It notes a saved tensor's device from inside an operation, where the stand-in is not asked.
+        (checkpoint, "_allowed_determinism_checks_to_fns"): {
+            "default": lambda saved: (saved.shape, saved.dtype)
+        },
+        (fabric.CUDAAccelerator, "is_available"): staticmethod(lambda: True),
+        (CUDAAccelerator, "is_available"): staticmethod(lambda: True),
+        (CUDAAccelerator, "auto_device_count"): staticmethod(lambda: 1),
+        (CUDAAccelerator, "parse_devices"): staticmethod(lambda _: [0]),
+        (hub_kernels, "_kernels_kernelize"): _without_the_hub,
+    } | {(CUDAAccelerator, name): lambda *_: None for name in ("setup", "setup_device", "teardown")}
+    with ExitStack() as patches:
+        for (owner, name), replacement in replaced.items():
+            patches.enter_context(mock.patch.object(owner, name, replacement, create=True))
+        yield patches.enter_context(device)
+
+
+def _without_the_hub(model, device=None, **_):
+    if "cuda" in str(device):
+        raise ConnectionError("transformers asked the hub for CUDA kernels")
+
+
+class _Device(TorchFunctionMode):
+    operations = 0
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        name, options = function.__name__, options or {}
+        if name == "__get__":
+            return _attribute(function, arguments[0])
+        if name in ("to", "cpu", "cuda", "type_as"):
+            return _moved(name, *arguments, **options)
+        if options.get("device") is not None and name != "_parse_to":
+            return _made(function, arguments, options)
+        tensors = _tensors((*arguments, *options.values()))
+        if not any(map(_is_marked, tensors)):
+            return function(*arguments, **options)
+        self.operations += 1
+        _require_allowed(name, arguments, tensors)
+        result = function(*arguments, **options)
+        if name not in _TAKE_BOTH_DEVICES or _is_marked(tensors[0]):
+            for tensor in _tensors(result):
+                _mark(tensor)
+        return result
+
+
+def _require_allowed(name, arguments, tensors):
+    if name in ("numpy", "__array__"):
+        raise TypeError("can't convert cuda:0 device type tensor to numpy")
+    # The gradients that the engine hands to a custom backward have no marks.
+    if name in _TAKE_BOTH_DEVICES or torch._C._current_graph_task_id() >= 0:
+        return
+    if name in _INDEXING and _is_marked(tensors[0]):
+        # Indices may be on the CPU, and so may a value that is copied into a plain slice.
+        by_tensor = name == "__setitem__" and _tensors(arguments[1])
+        tensors = _tensors(arguments[2]) if by_tensor else []
+    elif name == "__setitem__" and not _tensors(arguments[1]):
+        return
+    if any(tensor.ndim and not _is_marked(tensor) for tensor in tensors):
+        raise RuntimeError(f"{name}: expected all tensors to be on the same device, but found cuda:0 and cpu")
+
+
+def _attribute(getter, tensor):
+    name = getattr(getter.__self__, "__name__", None)
+    if name in _ANSWERS and _is_marked(tensor):
+        return _ANSWERS[name]
+    value = getter(tensor)
+    return _mark(value) if isinstance(value, Tensor) and _is_marked(tensor) else value
+
+
+def _moved(name, tensor, *arguments, copy=False, **options):
+    if arguments and isinstance(arguments[0], Tensor):
+        device, dtype = CUDA if _is_marked(arguments[0]) else arguments[0].device, arguments[0].dtype
+    elif name == "to":
+        device, dtype, *_ = torch._C._nn._parse_to(*arguments, **options)
+    else:
+        device, dtype = torch.device(name), None
+    marked = _is_marked(tensor) if device is None else device.type == "cuda"
+    result = tensor.to("cpu" if marked else device, dtype, copy=copy or marked != _is_marked(tensor))
+    return _mark(result) if marked else result
+
+
+def _made(function, arguments, options):
+    """By a function that is told the device."""
+    device = torch.device(options["device"])
+    result = function(*arguments, **options | {"device": "cpu" if device.type == "cuda" else device})
+    if any(result is tensor for tensor in _tensors(arguments)) or function is torch.as_tensor:
+        return _moved("to", result, device)
+    return _mark(result) if device.type == "cuda" else result
+
+
+def _tensors(nested):
+    found = []
+    for part in nested if isinstance(nested, (tuple, list)) else [nested]:
+        if isinstance(part, Tensor):
+            found.append(part)
+        elif isinstance(part, (tuple, list)):
+            found += _tensors(part)
+    return found
+
+
+def _is_marked(tensor):
+    return hasattr(_memory(tensor), "on_stand_in")
+
+
+def _mark(tensor):
+    _memory(tensor).on_stand_in = True
+    return tensor
+
+
+def _memory(tensor):
+    """It carries the mark, so that views and parameters share that. A sparse tensor has none of its own."""
+    return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
