@@ -25,6 +25,8 @@ _OUTPUT_LINES = re.compile(
     r"|prompt responses pooled costs( log_costs)?"
 )
 _RESPONSE_LINES = re.compile(r"prompt response( annotator)?")
+# Those are also the fields of people's demonstrations, so `generate` adds a space, which JSON ignores.
+_GENERATED = b" \n"
 
 
 def cache_folder() -> Path:
@@ -68,17 +70,14 @@ def require_unused(folder: str | Path, ignored: Collection[str] = ()) -> None:
         raise InputError(f"{folder} already exists and is never overwritten; choose another folder")
 
 
-def require_output_file(out: str | Path | None, *inputs: object, responses: bool = False) -> None:
-    """Refuse, before any work is done, a misleading name, or to replace anything but an earlier output.
-
-    Generated responses look like people's own, so only a command that writes `responses` replaces them.
-    """
+def require_output_file(out: str | Path | None, *inputs: object) -> None:
+    """Refuse, before any work is done, a misleading name, or to replace anything but an earlier output."""
     if out is None:
         return
     if Path(out).suffix.lower() in _NOT_JSON:
         raise InputError(f"{out}: the output is JSON text, so name it .jsonl or .json")
     if os.path.exists(out):  # noqa: PTH110 (a Path raises on a name that is too long)
-        _require_replaceable(Path(out), inputs, responses)
+        _require_replaceable(Path(out), inputs)
     require_writable(out)
 
 
@@ -101,9 +100,10 @@ def write_json(path: str | Path, value: Any) -> None:
         scratch.write_bytes(orjson.dumps(value, option=options))
 
 
-def write_json_lines(path: str | Path, rows: Iterable[Any]) -> None:
+def write_json_lines(path: str | Path, rows: Iterable[Any], generated: bool = False) -> None:
+    ending = _GENERATED if generated else b"\n"
     with atomic(path) as scratch, scratch.open("wb") as file:
-        file.writelines(map(_line, rows))
+        file.writelines(orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY) + ending for row in rows)
 
 
 @contextmanager
@@ -120,7 +120,7 @@ def _held(scratch: Path, timeout: float) -> Iterator[Path]:
                 lock.unlink()
 
 
-def _require_replaceable(out: Path, inputs: Iterable[object], responses: bool) -> None:
+def _require_replaceable(out: Path, inputs: Iterable[object]) -> None:
     if not out.is_file():
         raise InputError(f"{out} is a {'folder' if out.is_dir() else 'device or pipe'}; the output is a file")
     for source in inputs:
@@ -128,14 +128,14 @@ def _require_replaceable(out: Path, inputs: Iterable[object], responses: bool) -
             Path(source).expanduser().resolve()
         ):
             raise InputError(f"{out} is also the input, or in its folder; choose another output file")
-    if not _is_output(out, responses):
+    if not _is_output(out):
         raise InputError(
-            f"{out} holds answers or other work that this command did not write, and is never overwritten; "
+            f"{out} holds answers or other work that hetrlhf did not write, and is never overwritten; "
             "choose another output file"
         )
 
 
-def _is_output(path: Path, responses: bool) -> bool:
+def _is_output(path: Path) -> bool:
     """Whether the file is empty, or just as a command wrote it."""
     with path.open("rb") as file, suppress(ValueError, TypeError):
         if file.read(2) == b"{\n":
@@ -143,13 +143,9 @@ def _is_output(path: Path, responses: bool) -> bool:
             return "split" in metrics and isinstance(metrics.get("records", metrics.get("prompts")), int)
         file.seek(0)
         for line in file:
-            fields = " ".join(row := orjson.loads(line))
-            generated = responses and _RESPONSE_LINES.fullmatch(fields) and _line(row) == line
+            fields = " ".join(orjson.loads(line))
+            generated = line.endswith(_GENERATED) and _RESPONSE_LINES.fullmatch(fields)
             if not (generated or _OUTPUT_LINES.fullmatch(fields)):
                 return False
         return True
     return False
-
-
-def _line(row: Any) -> bytes:
-    return orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE | orjson.OPT_SERIALIZE_NUMPY)

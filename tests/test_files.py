@@ -8,6 +8,7 @@ import pytest
 
 import hetrlhf
 from hetrlhf import InputError
+from hetrlhf.feedback.read import read_feedback
 from hetrlhf.files import atomic, require_output_file, require_unused
 from tests.tiny import fit, simulated_rows, write_rows
 
@@ -16,7 +17,7 @@ OPINIONS = [{"prompt": "p", "response": "x", "annotator": "a", "probability": 1}
 LABELS = {
     "comparisons": '{"prompt":"p","chosen":"x","rejected":"y","annotator":"a"}\n',
     "other names": '{"question":"p","better":"x","worse":"y"}\n',
-    "demonstrations": '{"prompt": "p", "response": "x"}\n',
+    "demonstrations": '{"prompt":"p","response":"x"}\n',
     "an array": '[\n  {"prompt": "p", "response": "x", "stars": 4}\n]\n',
     "columns": '{\n  "split": ["train"], "prompts": ["p"], "liked": [1]\n}\n',
     "ids": '{"reward":1,"worker":"a"}\n',
@@ -61,8 +62,8 @@ def test_each_command_replaces_an_empty_file_and_its_own_output(commands, tmp_pa
         first = out.stat()
         command(out)
         assert out.stat().st_size == first.st_size > 0 and out.stat().st_ino != first.st_ino
-    with pytest.raises(InputError, match="never overwritten"):
-        commands["score"](tmp_path / "generate")
+    assert read_feedback(tmp_path / "generate").prompts == ["p"]
+    commands["score"](tmp_path / "generate")
 
 
 def test_the_current_folder_is_filled_and_stays_itself(tiny_model, tmp_path, monkeypatch):

@@ -57,7 +57,7 @@ def generate(
     `best_of`. Both serve each row's own annotator, unless an `annotator` or a `member` (a cluster or an
     axis) is named; with `alpha` the reward is all members' aggregate. `pessimism` is a confidence level.
     """
-    require_output_file(out, data, responses=True)
+    require_output_file(out, data)
     _check_choices(annotator, member, reward, best_of, alpha, pessimism)
     best_of = best_of or (1 if reward is None else DEFAULT_BEST_OF)
     check_sampling(best_of, max_new_tokens, temperature, seed)
@@ -84,7 +84,7 @@ def generate(
         for prompt, who, response in zip(rows.prompt, rows.annotator, responses, strict=True)
     ]
     if out is not None:
-        write_json_lines(out, lines)
+        write_json_lines(out, lines, generated=True)
     return lines
 
 
