@@ -17,7 +17,7 @@ _SPLIT_NAME = re.compile(rf"(?:split=)?{SPLIT_WORD.pattern}(?:[-_. ]?\d+(?:-of-\
 _WITHOUT_ROWS = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog|authors|notes|requirements)(\.txt)?|makefile"
     r"|(dataset_infos?|dataset_dict|state)\.json|thumbs\.db|desktop\.ini"
-    r"|.*\.(md|rst|pdf|docx?|html|bib|cff|png|jpe?g|gif|svg|py|pyc|ipynb|r|sh|ya?ml|toml|log|lock)"
+    r"|.*\.(md|rst|pdf|docx?|html|bib|cff|png|jpe?g|gif|svg|py|pyc|ipynb|r|sh|ya?ml|toml|lock)"
 )
 
 
