@@ -66,7 +66,7 @@ def test_the_readme_lists_every_page_and_the_reference_every_command():
 def test_the_map_of_the_paper_names_real_code():
     names = re.findall(r"`([^`]+)`", (ROOT / "docs/paper.md").read_text())
     for path in (name for name in names if "/" in name):
-        assert (ROOT / "hetrlhf" / path).exists(), path
+        assert (ROOT / ("" if path.startswith("conf/") else "hetrlhf") / path).exists(), path
     for name in (name for name in names if re.fullmatch(r"(functional|convex|models)(\.\w+)+", name)):
         module, _, member = name.rpartition(".")
         assert hasattr(importlib.import_module(f"hetrlhf.{module}"), member), name
