@@ -57,13 +57,13 @@ def test_no_command_replaces_people_s_work(commands, tmp_path, text):
 
 def test_each_command_replaces_an_empty_file_and_its_own_output(commands, tmp_path):
     for name, command in commands.items():
-        (out := tmp_path / name).touch()
+        (out := tmp_path / f"{name}.jsonl").touch()
         command(out)
         first = out.stat()
         command(out)
         assert out.stat().st_size == first.st_size > 0 and out.stat().st_ino != first.st_ino
-    assert read_feedback(tmp_path / "generate").prompts == ["p"]
-    commands["score"](tmp_path / "generate")
+    assert read_feedback(tmp_path / "generate.jsonl").prompts == ["p"]
+    commands["score"](tmp_path / "generate.jsonl")
 
 
 def test_the_current_folder_is_filled_and_stays_itself(tiny_model, tmp_path, monkeypatch):
