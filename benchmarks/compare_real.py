@@ -5,6 +5,7 @@ python benchmarks/compare_real.py {accuracy,newcomers} [--data FOLDER] [--backbo
 
 import argparse
 import tempfile
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,20 +25,27 @@ _FOLDS, _DRAWS = 4, 10
 
 
 def accuracy(files: list[Path], backbone: Backbone, out: Path) -> None:
-    print("| data | finding | clusters | best | pooled | `best/` | 95% interval |")
-    scores = []
+    """Pooled and then personal accuracy: on the test rows, and in `compare`'s own three settings."""
+    print("| data | finding | winner | test rows | known text | new text | new people |")
+    table = []
     for path in files:
         name, feedback = path.name.split(".")[0], read_feedback(path)
         training, test = feedback.part(TRAIN).compact(), feedback.part(TEST).compact()
         results = hetrlhf.compare(training, backbone.config.name, out / name)
-        best = hetrlhf.evaluate(out / name / "best", test)
-        scores.append(
-            (hetrlhf.evaluate(_fitted(backbone, training, rank=0), test)["accuracy"], best["accuracy"])
-        )
-        found = " | ".join(str(results[field]) for field in ("finding", "clusters", "best"))
-        low, high = best["accuracy_interval"]
-        print(f"| {name} | {found} | {scores[-1][0]:.1%} | {scores[-1][1]:.1%} | {low:.1%} to {high:.1%} |")
-    print("| mean | | | | {:.2%} | {:.2%} | |".format(*np.mean(scores, axis=0)))
+        tested = [
+            hetrlhf.evaluate(each, test)["accuracy"]
+            for each in (_fitted(backbone, training, 0), out / name / "best")
+        ]
+        held = [
+            (own["pooled"], own["personal"]) if own else (np.nan,) * 2 for own in results["accuracy"].values()
+        ]
+        table.append([tested, *held])
+        print(f"| {name} | {results['finding']} | {results['best']} | {_cells(table[-1])} |", flush=True)
+    print(f"| mean | | | {_cells(np.nanmean(table, axis=0))} |")
+
+
+def _cells(pairs: Iterable[Sequence[float]]) -> str:
+    return " | ".join(f"{100 * pooled:.1f}, {100 * personal:.1f}" for pooled, personal in pairs)
 
 
 def newcomers(files: list[Path], backbone: Backbone, out: Path) -> None:

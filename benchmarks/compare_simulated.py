@@ -1,10 +1,9 @@
 """`compare` and `ask` on simulated annotators, whose truth is known.
 
-python benchmarks/compare_simulated.py {false_alarms,groups,ask}
+python benchmarks/compare_simulated.py {groups,coverage,ask}
 """
 
 import argparse
-from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -14,25 +13,11 @@ from scipy.special import expit
 from sklearn.metrics import adjusted_rand_score
 
 from hetrlhf.analysis.study import run_study
-from hetrlhf.analysis.validation import cross_validate
-from hetrlhf.analysis.verdict import decide
 from hetrlhf.models.bayesian import fit_bayesian_head
 from hetrlhf.models.bayesian.laplace import MemberLikelihoods
 from hetrlhf.models.bayesian.pairs import Pairs
 from hetrlhf.models.head import POPULATION
 from hetrlhf.models.questions import candidate_pairs, choose_questions
-
-
-def false_alarms() -> None:
-    findings: Counter[tuple[bool, str]] = Counter()
-    for seed in range(40):
-        simulated = population(seed, groups=1, uneven=(uneven := seed % 2 == 1))
-        held = cross_validate(simulated.representation, simulated.feedback, complete=False)
-        verdict = decide(held, simulated.feedback)
-        findings[uneven, verdict.finding] += 1
-        print(f"seed {seed}, uneven noise {uneven}: {verdict.finding}, p = {verdict.p:.3f}", flush=True)
-    print(f"false alarms: {findings[False, 'disagree'] + findings[True, 'disagree']} of 40")
-    print(f"called noisy: {findings[True, 'noisy']} of 20 uneven, {findings[False, 'noisy']} of 20 even")
 
 
 def groups() -> None:
@@ -46,6 +31,37 @@ def groups() -> None:
     print(
         f"right count in {right} of 10; adjusted Rand index {np.mean(indices):.3f}, least {min(indices):.3f}"
     )
+
+
+def coverage() -> None:
+    """How often a reward's 95% interval holds the truth, both measured from the mean training reward."""
+    worlds = {
+        "one taste": {"groups": 1},
+        "3 groups, texts judged once or twice": {"groups": 3},
+        "3 groups, 160 texts": {"groups": 3, "prompts": 40},
+        "8 groups": {"groups": 8},
+        "independent in all 16 directions": {"groups": 40},
+    }
+    print("| 40 annotators | 15 labels each | 30 | 50 |")
+    for name, settings in worlds.items():
+        shares = [
+            np.mean(
+                [
+                    _covered(population(seed, annotators=40, labels=labels, **settings))
+                    for seed in range(10, 16)
+                ]
+            )
+            for labels in (15, 30, 50)
+        ]
+        print(f"| {name} | {' | '.join(f'{share:.1%}' for share in shares)} |", flush=True)
+
+
+def _covered(simulated: Population) -> float:
+    texts, head = simulated.representation, fit_bayesian_head(simulated.representation, simulated.feedback)
+    error = head.all_members(texts) - texts.features @ torch.from_numpy(simulated.heads).float().T
+    error -= error[simulated.feedback.items.ravel()].mean(0)
+    variance = head.reward_variance(texts, torch.arange(len(texts))[:, None], torch.arange(error.shape[1]))
+    return float((error.abs() < 1.96 * variance.sqrt()).float().mean())
 
 
 def ask() -> None:
@@ -108,7 +124,7 @@ def _answers(simulated: Population, budgets: tuple[int, ...]) -> dict[str, list[
 
 
 if __name__ == "__main__":
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (false_alarms, groups, ask)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (groups, coverage, ask)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmark", choices=benchmarks)
     benchmarks[parser.parse_args().benchmark]()

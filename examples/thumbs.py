@@ -35,4 +35,5 @@ data = FeedbackDataModule(table, axes=["liked"], validation_share=0)
 data.setup()
 module = Thumbs(Backbone(BackboneConfig(name)), data.feedback.annotators)
 lightning.Trainer(max_epochs=3, default_root_dir=run_dir).fit(module, datamodule=data)
+module.reward.summarise(module.reward.backbone.represent(data.feedback), data.feedback)  # for --alpha
 save(module.reward, run_dir)

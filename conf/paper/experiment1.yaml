@@ -30,3 +30,4 @@ variants:
     settings: {model: ClusteredReward, model.clusters: 2, model.backbone.frozen: 1, model.solver: sgd}
   Our default:
     config: conf/reward/shared.yaml
+    settings: {model.estimator: bayesian}  # or it would choose its head on the rows that are reported

@@ -1,6 +1,6 @@
 """What lies behind the verdict: which texts divide people, and which people the models fail."""
 
-import math
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -8,19 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hetrlhf.analysis import people
 from hetrlhf.analysis.attributes import Attributes, make_up
 from hetrlhf.analysis.diagnostics import diagnose
 from hetrlhf.analysis.study import Study
 from hetrlhf.analysis.validation import HeldOut
-from hetrlhf.feedback.records import ANONYMOUS, Feedback
-from hetrlhf.metrics.comparisons import FEWEST_RECORDS
-from hetrlhf.models.bayesian.pairs import Pairs
+from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.clustering import ClusteredHead
 
 _TEXTS, _PAIRS, _PEOPLE = 5, 6, 10
-_RANDOM_ODDS = 10
-_FEWEST_FOR_RANDOM = 15  # with fewer, a run of bad luck is the likelier story
-_PRIOR_LABELS = 10
 _CALIBRATION_BINS = 10
 
 
@@ -33,7 +29,16 @@ def findings(study: Study, attributes: Attributes | None = None) -> dict[str, An
         models = dict.fromkeys(("pooled", study.verdict.best))
         found["calibration"] = {name: calibration(held, study.key(name)) for name in models}
     if study.verdict.p is not None:
-        found |= {"worst_served": worst_served(held), "look_random": look_random(held)}
+        leaning, left = study.verdict.leaning, people.left_share(held)
+        found |= {
+            "minority": _described(held, study.verdict.minority),
+            "side_leaners": [
+                row | {"chose_a": float(left[at])}
+                for at, row in zip(leaning, _described(held, leaning), strict=True)
+            ],
+            "worst_served": _described(held, people.worst_served(held)[:_PEOPLE]),
+            "look_random": _described(held, (at for at in people.look_random(held) if at not in leaning)),
+        }
     if study.shared and study.clustered and study.cluster is not None:
         basis = study.shared.basis(study.representation)
         measured = asdict(diagnose(study.shared, study.representation, study.feedback))
@@ -63,27 +68,6 @@ def calibration(held: HeldOut, model: str) -> list[dict[str, float]]:
         }
         for at in bins
     ]
-
-
-def worst_served(held: HeldOut) -> list[dict[str, Any]]:
-    """Annotators by the pooled model's accuracy, shrunk so that a few unlucky labels do not lead the list."""
-    weight, correct = Pairs.of(held.pairs).weight.numpy(), held.correct("pooled")
-    shortfall = _by_annotator(held, weight * (correct - correct.mean()))
-    return _people(
-        held, shortfall / (_by_annotator(held, weight) + _PRIOR_LABELS), below=0, fewest=FEWEST_RECORDS
-    )[:_PEOPLE]
-
-
-def look_random(held: HeldOut) -> list[dict[str, Any]]:
-    """Annotators whose held-out labels are far likelier from a coin than from a typical annotator.
-
-    The predictions are the personal ones, so someone who steadily opposes the majority is not listed.
-    """
-    correct = held.correct("shared")
-    typical = float(np.clip(correct.mean(), 0.5, 0.99))
-    odds = correct * math.log(2 * typical) + (1 - correct) * math.log(2 * (1 - typical))
-    evidence = _by_annotator(held, Pairs.of(held.pairs).weight.numpy() * odds)
-    return _people(held, evidence, below=-math.log(_RANDOM_ODDS), fewest=_FEWEST_FOR_RANDOM)
 
 
 def favourite_texts(head: ClusteredHead, basis: Tensor, feedback: Feedback) -> list[list[dict[str, Any]]]:
@@ -124,15 +108,9 @@ def divisive_pairs(head: ClusteredHead, basis: Tensor, feedback: Feedback) -> li
     return found
 
 
-def _by_annotator(held: HeldOut, values: np.ndarray) -> np.ndarray:
-    named = held.pairs.annotator != ANONYMOUS
-    return np.bincount(held.pairs.annotator[named], values[named], len(held.pairs.annotators))
-
-
-def _people(held: HeldOut, score: np.ndarray, below: float, fewest: int) -> list[dict[str, Any]]:
-    """Those with `fewest` held-out labels or more and a `score` [annotators] under `below`, lowest first."""
-    counts = _by_annotator(held, np.ones(len(held.pairs)))
-    pooled, personal = (_by_annotator(held, held.correct(model)) for model in ("pooled", "shared"))
+def _described(held: HeldOut, annotators: Iterable[int]) -> list[dict[str, Any]]:
+    counts = held.by_annotator(np.ones(len(held.pairs)))
+    pooled, personal = (held.by_annotator(held.correct(model)) for model in ("pooled", "shared"))
     return [
         {
             "annotator": held.pairs.annotators[at],
@@ -140,8 +118,7 @@ def _people(held: HeldOut, score: np.ndarray, below: float, fewest: int) -> list
             "pooled_accuracy": float(pooled[at] / counts[at]),
             "personal_accuracy": float(personal[at] / counts[at]),
         }
-        for at in score.argsort(kind="stable")
-        if score[at] < below and counts[at] >= fewest
+        for at in annotators
     ]
 
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from hetrlhf.analysis import plots
 from hetrlhf.analysis.study import Study
+from hetrlhf.analysis.validation import NEWCOMER_LABELS
+from hetrlhf.analysis.words import about_finding
 
 MODELS = {
     "length": "nothing but the response's length",
@@ -17,6 +19,11 @@ MODELS = {
     "shared": "the population's reward plus a personal deviation",
     "clustered": "a head for each cluster",
     "shuffled": "control: shared, with annotator ids shuffled",
+}
+SETTINGS = {
+    "known_text": "a person's judgments of texts that others judged in training",
+    "new_text": "texts that training never saw: what best-of-N and PPO score",
+    "new_people": f"people who were not in training, after {NEWCOMER_LABELS} labels",
 }
 
 
@@ -37,4 +44,11 @@ def render_report(results: dict[str, Any], study: Study) -> str:
         for name, svg in figures.items()
     }
     page = environment.get_template("report.html")
-    return page.render(results, images=images, descriptions=MODELS, colours=plots.COLOURS)
+    return page.render(
+        results,
+        images=images,
+        descriptions=MODELS,
+        settings=SETTINGS,
+        sentences=about_finding(results),
+        colours=plots.COLOURS,
+    )

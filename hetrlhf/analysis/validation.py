@@ -2,26 +2,35 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from hetrlhf.feedback.records import ANONYMOUS, Feedback
-from hetrlhf.feedback.splits import folds, splits_by_prompt
+from hetrlhf.analysis.design import Design
+from hetrlhf.feedback.identity import judgments, text_numbers
+from hetrlhf.feedback.records import ANONYMOUS, Feedback, group_indices
+from hetrlhf.feedback.splits import Unit, folds
 from hetrlhf.metrics.comparisons import ComparisonMetrics
+from hetrlhf.models.bayesian import BayesianHead
 from hetrlhf.models.bayesian.baselines import independent, length_only
 from hetrlhf.models.bayesian.fit import Training
 from hetrlhf.models.bayesian.groups import fit_groups
-from hetrlhf.models.head import POPULATION, Head, Representation
+from hetrlhf.models.bayesian.laplace import MemberLikelihoods
+from hetrlhf.models.bayesian.pairs import Pairs
+from hetrlhf.models.head import POPULATION, Representation
 
 FOLDS = 5
 MAX_CLUSTERS = 8
-_ENOUGH_HELD_OUT = 20_000
+NEWCOMER_LABELS = 5
+MODELS = ("length", "pooled", "noise", "independent", "shared", "clustered", "shuffled")
+PEERS = "peers"
+"""Not a model: the shared model's prediction under the weights of the annotator's peers, or NaN."""
+ENOUGH_TO_TEST, ENOUGH_TO_MEASURE = 15_000, 3_000
 _FOLD_STEPS = 400
 
 
@@ -32,8 +41,25 @@ class HeldOut:
     pairs: Feedback
     predictions: dict[str, np.ndarray]  # by model, [pairs]: the chance that the first item wins
     familiar: np.ndarray  # [pairs], whether the annotator had training labels in that fold
-    new_text: bool
+    known: np.ndarray  # [pairs], whether both texts had
+    unit: Unit
     folds: int
+
+    def select(self, at: np.ndarray) -> Self:
+        predictions = {name: chances[at] for name, chances in self.predictions.items()}
+        return type(self)(
+            self.pairs.select(at), predictions, self.familiar[at], self.known[at], self.unit, self.folds
+        )
+
+    @cached_property
+    def weight(self) -> np.ndarray:
+        """[pairs]; comparisons that share a judgment share its weight."""
+        return Pairs.of(self.pairs).weight.double().numpy()
+
+    def by_annotator(self, values: np.ndarray) -> np.ndarray:
+        """Sums: [pairs] -> [annotators]."""
+        named = self.pairs.annotator != ANONYMOUS
+        return np.bincount(self.pairs.annotator[named], values[named], len(self.pairs.annotators))
 
     def losses(self, model: str) -> np.ndarray:
         """[pairs], in nats."""
@@ -58,57 +84,91 @@ def clustered_name(count: int) -> str:
 
 @torch.no_grad()
 def cross_validate(
-    representation: Representation, feedback: Feedback, seed: int = 0, *, complete: bool = True
+    representation: Representation,
+    pairs: Feedback,
+    unit: Unit,
+    seed: int = 0,
+    models: tuple[str, ...] = MODELS,
+    design: Design | None = None,
+    effort: int = 1,
 ) -> HeldOut:
-    """Fit every model on each fold. Large data stops early, once enough is held out to settle the matter.
+    """Fit `models` on each fold of the comparisons. Large data stops early, once enough is held out.
 
-    Unless `complete`, only the models that decide whether annotators disagree are fitted.
+    With a `design`, the predictions can be tested for disagreement. Held-out annotators are adapted to
+    from NEWCOMER_LABELS of their comparisons, and measured on those that share no judgment with these.
+    `effort` multiplies the length of the sampler's chains.
     """
     found: dict[str, list[np.ndarray]] = defaultdict(list)
-    indices: list[np.ndarray] = []
-    familiar: list[np.ndarray] = []
-    # Rankings are split whole; their pairs are then found by their rows.
-    pairs = feedback.pairs()
-    masks = folds(feedback, FOLDS, seed)
-    for train, held in tqdm(masks, desc="Validating", total=FOLDS, unit="fold", leave=False, disable=None):
-        trained, at = (
-            np.flatnonzero(np.isin(pairs.rows[:, 0], feedback.rows[mask])) for mask in (train, held)
-        )
-        if not len(trained) or not len(at):
+    indices, familiar, known = [np.zeros(0, int)], [np.zeros(0, bool)], [np.zeros(0, bool)]
+    text, masks = text_numbers(pairs), folds(pairs, FOLDS, seed, unit)
+    for train, held in tqdm(masks, f"Holding out each {unit}", FOLDS, False, unit="fold", disable=None):
+        at, given = np.flatnonzero(held), None
+        if unit == "annotator":
+            given, at = _first_labels(pairs, at, seed)
+        if not train.any() or not len(at):
             continue
-        used, items = torch.from_numpy(pairs.items[at]).unique(return_inverse=True)
-        texts, annotator = representation[used], torch.from_numpy(pairs.annotator[at])
-        training = Training(representation, pairs.select(trained))
-        models = _models(training, annotator, seed + len(indices))
-        for name, head, member in islice(models, None if complete else 4):
+        trained, tested = pairs.select(train), pairs.select(at)
+        used, items = torch.from_numpy(tested.items).unique(return_inverse=True)
+        texts, annotator = representation[used], torch.from_numpy(tested.annotator)
+        training = Training(representation, trained)
+        for name, head, member in _fitted(training, annotator, models, seed + len(indices) - 1, effort):
+            if name == "shared" and given is not None:
+                _adapt(head, representation, given)
             found[name].append(head.win_probability(texts, items, member).double().numpy())
+            if name == "shared" and design:
+                first, second = head.basis(texts)[items.T]
+                weights = design.peer_weights(head.weights()[:POPULATION], tested, trained)
+                found[PEERS].append(((first - second) * weights).sum(1).sigmoid().double().numpy())
         indices.append(at)
-        familiar.append(np.isin(pairs.annotator[at], np.setdiff1d(pairs.annotator[trained], ANONYMOUS)))
-        if sum(map(len, indices)) >= _ENOUGH_HELD_OUT:
+        familiar.append(np.isin(tested.annotator, np.setdiff1d(trained.annotator, ANONYMOUS)))
+        known.append(np.isin(text[tested.items], text[trained.items]).sum(axis=1) == 2)
+        if sum(map(len, indices)) >= (ENOUGH_TO_TEST if design else ENOUGH_TO_MEASURE):
             break
-    return HeldOut(
-        pairs.select(np.concatenate([np.zeros(0, int), *indices])),
-        {name: np.concatenate(parts) for name, parts in found.items() if len(parts) == len(indices)},
-        np.concatenate([np.zeros(0, bool), *familiar]),
-        splits_by_prompt(feedback),
-        len(indices),
-    )
+    count = len(indices) - 1
+    predictions = {name: np.concatenate(parts) for name, parts in found.items() if len(parts) == count}
+    at, *flags = map(np.concatenate, (indices, familiar, known))
+    return HeldOut(pairs.select(at), predictions, flags[0], flags[1], unit, count)
 
 
-def _models(training: Training, annotator: Tensor, seed: int) -> Iterator[tuple[str, Head, Tensor]]:
+def _fitted(
+    training: Training, annotator: Tensor, models: tuple[str, ...], seed: int, effort: int
+) -> Iterator[tuple[str, Any, Tensor]]:
     """Each model's name, its head, and its member for each held-out pair."""
-    everyone = torch.zeros_like(annotator)
-    yield "length", length_only(training), everyone
-    yield "pooled", training.pooled(steps=_FOLD_STEPS, seed=seed), everyone
+    everyone, chain = torch.zeros_like(annotator), {"steps": effort * _FOLD_STEPS, "seed": seed}
+    if "length" in models:
+        yield "length", length_only(training), everyone
+    yield "pooled", training.pooled(**chain), everyone
     annotators = int((training.pairs.member.unique() < training.annotators).sum())
     if annotators < 2:
         return
-    yield "noise", training.personal(0, steps=_FOLD_STEPS, seed=seed), annotator
-    shared = training.personal(steps=_FOLD_STEPS, seed=seed)
-    yield "shared", shared, annotator
-    yield "independent", independent(training), annotator
-    yield "shuffled", training.shuffled(steps=_FOLD_STEPS, seed=seed), annotator
-    basis = training.basis(shared)
-    for count in range(2, min(MAX_CLUSTERS, annotators) + 1):
-        head, cluster = fit_groups(shared, basis, training.pairs, count)
+    yield "shared", (shared := training.personal(**chain)), annotator
+    if "noise" in models:
+        yield "noise", training.personal(0, **chain), annotator
+    if "independent" in models:
+        yield "independent", independent(training), annotator
+    if "shuffled" in models:
+        yield "shuffled", training.shuffled(**chain), annotator
+    for count in range(2, min(MAX_CLUSTERS, annotators) + 1) if "clustered" in models else ():
+        head, cluster = fit_groups(shared, training.basis(shared), training.pairs, count)
         yield clustered_name(count), head, cluster[annotator].where(annotator != ANONYMOUS, POPULATION)
+
+
+def _first_labels(pairs: Feedback, at: np.ndarray, seed: int) -> tuple[Feedback, np.ndarray]:
+    """Random labels from each annotator among the records `at`, and the records left to measure on."""
+    at = np.random.default_rng(seed).permutation(at[pairs.annotator[at] != ANONYMOUS])
+    theirs = pairs.select(at)
+    first = np.zeros(len(at), bool)
+    for own in group_indices(theirs.annotator):
+        first[own[:NEWCOMER_LABELS]] = True
+    judged = judgments(theirs)
+    return theirs.select(first), at[~np.isin(judged, judged[first]).any(axis=1)]
+
+
+def _adapt(head: BayesianHead, representation: Representation, given: Feedback) -> None:
+    """Give the annotators of `given` their posterior, as `adapt` does."""
+    used, items = np.unique(given.items, return_inverse=True)
+    people, member = np.unique(given.annotator, return_inverse=True)
+    labels = Pairs.of(replace(given, items=items.reshape(-1, 2), annotator=member))
+    likelihoods = MemberLikelihoods(head.basis(representation[used]), labels, len(people))
+    prior = head.means[POPULATION], head.covariances[POPULATION]
+    head.means[people], head.covariances[people] = likelihoods.posterior(*prior)

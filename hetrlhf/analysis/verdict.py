@@ -1,111 +1,160 @@
-"""From held-out predictions to a decision, and the decision in plain words."""
+"""From held-out predictions to a decision."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
+from scipy import stats
 
-from hetrlhf.analysis.significance import Gain, gain_over_annotators, gain_over_judgments
-from hetrlhf.analysis.validation import MAX_CLUSTERS, HeldOut, clustered_name
+from hetrlhf.analysis import people
+from hetrlhf.analysis.design import Design, read_alike, sides_follow_text
+from hetrlhf.analysis.evidence import LEVEL, Evidence, lead
+from hetrlhf.analysis.reversals import expected_score
+from hetrlhf.analysis.significance import gain_over_judgments
+from hetrlhf.analysis.validation import MAX_CLUSTERS, MODELS, PEERS, HeldOut, clustered_name, cross_validate
+from hetrlhf.feedback.identity import judgments, text_numbers
 from hetrlhf.feedback.records import ANONYMOUS, Feedback
+from hetrlhf.feedback.splits import usual_unit
+from hetrlhf.models.bayesian.pairs import Pairs
+from hetrlhf.models.head import Representation
 
-Finding = Literal["disagree", "noisy", "agree", "one_annotator", "single_labels", "too_few_rows"]
+Finding = Literal["disagree", "noisy", "agree", "unclear", "one_annotator", "single_labels", "too_few_rows"]
+Doubt = Literal["unreadable", "prompts", "sides", "borderline", "unpredictable", "few_labels"]
 
-LEVEL = 0.025
-_FEWEST_TO_TEST = 40
-_FEWEST_TO_CLEAR = 200  # with fewer, finding nothing says nothing
+FEWEST_TO_TEST = 40
+MOST_TIMES = 50
+_SCORE_TO_SETTLE = 2.8  # passes LEVEL four times in five
+_LEAST_ACCURACY = 0.55
+_SECOND_EFFORT = 4
+_MOST_UNREADABLE = 0.1
+_SIDES_GIVEN_AWAY = 0.8
+_LEAST_SHARED_TEXTS = 0.25
 
 
 @dataclass(frozen=True)
 class Verdict:
     finding: Finding
-    best: str
+    best: str = "pooled"
     """The model to refit: pooled, shared, clustered or independent."""
     clusters: int = 1
     p: float | None = None
-    """That personal tastes predict no better than one reward does, with or without uneven noise."""
+    """Of such evidence for personal tastes, if everyone had one."""
+    doubt: Doubt | None = None
+    """Why the finding is unclear."""
+    more_labels: int | None = None
+    """About how many would settle an unclear finding, where labels like these can."""
+    minority: list[int] = field(default_factory=list)
+    """Annotators who mostly oppose the pooled model, clearest first."""
+    leaning: list[int] = field(default_factory=list)
 
 
-def decide(held: HeldOut, feedback: Feedback) -> Verdict:
-    labels = np.bincount(feedback.annotator[feedback.annotator != ANONYMOUS])
-    if np.count_nonzero(labels) < 2:
-        return Verdict("one_annotator", "pooled")
-    if np.count_nonzero(labels > 1) < 2:
-        return Verdict("single_labels", "pooled")
-    if held.familiar.sum() < _FEWEST_TO_TEST or "shared" not in held.predictions:
-        return Verdict("too_few_rows", "pooled")
+def examine(
+    representation: Representation,
+    pairs: Feedback,
+    seed: int = 0,
+    models: tuple[str, ...] = MODELS,
+    unknown_tokens: float = 0.0,
+) -> tuple[Verdict, list[HeldOut]]:
+    """The verdict on comparisons, and the validations that it rests on, the usual one first.
 
-    def lead(model: str, other: str) -> Gain:
-        return gain_over_judgments(held.losses(other) - held.losses(model), held.pairs)
+    `unknown_tokens` is the share of the responses' tokens that the backbone does not know.
+    """
+    labels = np.bincount(pairs.annotator[pairs.annotator != ANONYMOUS])
+    design = Design(representation, pairs) if np.count_nonzero(labels > 1) > 1 else None
+    held = [cross_validate(representation, pairs, usual_unit(pairs), seed, models, design)]
+    few = tuple(name for name in models if name == "clustered")
+    if held[0].unit == "prompt" and _share_of_shared_texts(pairs) >= _LEAST_SHARED_TEXTS:
+        # People may differ over these very texts in ways that no feature carries to new ones.
+        held.append(cross_validate(representation, pairs, "judgment", seed, few, design))
+    if design is None:
+        return Verdict("single_labels" if np.count_nonzero(labels) > 1 else "one_annotator"), held
+    if not _testable(held[0]):
+        return Verdict("too_few_rows"), held
+    verdict = _decided(held, representation, pairs, design, unknown_tokens)
+    if verdict.doubt == "borderline":  # the sampler's own noise may be what hides the answer
+        again = cross_validate(
+            representation, pairs, held[0].unit, seed, ("noise", *few), design, _SECOND_EFFORT
+        )
+        held[0] = replace(again, predictions=held[0].predictions | again.predictions)
+        second = _decided(held, representation, pairs, design, unknown_tokens)
+        verdict = second if second.finding in ("disagree", "unclear") else verdict
+    return verdict, held
 
-    # Knowing who is careless improves the log loss too, so tastes must beat that model as well.
-    p = max(lead("shared", "pooled").p, lead("shared", "noise").p)
-    best = "shared" if lead("shared", "pooled").mean > 0 else "pooled"
-    if p >= LEVEL:
-        if lead("noise", "pooled").p < LEVEL:
-            return Verdict("noisy", best, p=p)
-        return Verdict("agree" if held.familiar.sum() >= _FEWEST_TO_CLEAR else "too_few_rows", best, p=p)
 
+def _testable(held: HeldOut) -> bool:
+    return held.familiar.sum() >= FEWEST_TO_TEST and PEERS in held.predictions
+
+
+def _decided(
+    validations: list[HeldOut],
+    representation: Representation,
+    pairs: Feedback,
+    design: Design,
+    unknown_tokens: float,
+) -> Verdict:
+    usual = validations[0]
+    evidence = Evidence.of(list(filter(_testable, validations)), design)
+    opposed, suspects = people.minority(usual, evidence.leaning)
+    best = "shared" if lead(usual, "shared", "pooled").mean > 0 else "pooled"
+    verdict = Verdict("unclear", best, p=evidence.p, leaning=evidence.leaning.nonzero()[0].tolist())
+    if evidence.p < LEVEL:
+        found = replace(verdict, finding="disagree", best="shared", minority=opposed)
+        return _with_clusters(found, evidence.clearest)
+
+    # No disagreement was shown. That is news only if there is no hint of any, and it would have shown.
+    if max(unknown_tokens, read_alike(representation, pairs)) > _MOST_UNREADABLE:
+        return replace(verdict, doubt="unreadable")
+    if evidence.confounded:
+        return replace(verdict, doubt="prompts")
+    if verdict.leaning and sides_follow_text(representation, pairs) >= _SIDES_GIVEN_AWAY:
+        return replace(verdict, doubt="sides")
+    if evidence.hint or opposed:
+        times = (_SCORE_TO_SETTLE / max(stats.norm.isf(evidence.p), 1)) ** 2  # scores grow as labels' root
+        return replace(verdict, doubt="borderline", more_labels=_more(times, pairs), minority=suspects)
+    doubt, needed = _blindness(evidence.steady, pairs)
+    if doubt:
+        return replace(verdict, doubt=doubt, more_labels=_more(needed, pairs), minority=suspects)
+    uneven = verdict.leaning or lead(usual, "noise", "pooled").p < LEVEL
+    return replace(verdict, finding="noisy" if uneven else "agree")
+
+
+def _with_clusters(verdict: Verdict, held: HeldOut) -> Verdict:
     counts = [count for count in range(2, MAX_CLUSTERS + 1) if clustered_name(count) in held.predictions]
     if not counts:
-        return Verdict("disagree", best, p=p)
+        return verdict
     finest = clustered_name(min(counts, key=lambda count: held.losses(clustered_name(count)).mean()))
-    clusters = next(count for count in counts if lead(finest, clustered_name(count)).p >= LEVEL)
+    clusters = next(count for count in counts if lead(held, finest, clustered_name(count)).p >= LEVEL)
     # The shared model degrades most gently, so another takes its place only by a standard error or more.
-    rivals = {"clustered": lead(clustered_name(clusters), best), "independent": lead("independent", best)}
-    rival = max(rivals, key=lambda name: rivals[name].mean - rivals[name].error)
-    return Verdict("disagree", rival if rivals[rival].mean > rivals[rival].error else best, clusters, p)
+    names = {"clustered": clustered_name(clusters), "independent": "independent"}
+    leads = {name: lead(held, key, "shared") for name, key in names.items() if key in held.predictions}
+    margins = {"shared": 0.0} | {name: own.mean - own.error for name, own in leads.items()}
+    return replace(verdict, best=max(margins, key=margins.__getitem__), clusters=clusters)
 
 
-def in_words(verdict: Verdict, held: HeldOut) -> list[str]:
-    """A headline, then sentences that back it."""
-    if verdict.finding == "one_annotator":
-        return [
-            "Cannot tell: fewer than two annotators are named.",
-            "Disagreement needs an `annotator` column with at least two people in it.",
-        ]
-    if verdict.finding == "single_labels":
-        return [
-            "Cannot tell: annotators have a single label each.",
-            "One label cannot show whether a person differs from the rest or slipped. Collect several each.",
-        ]
-    if verdict.finding == "too_few_rows":
-        return [
-            "Cannot tell: there are too few rows.",
-            f"Only {held.familiar.sum():,} held-out comparisons are by annotators with other labels to learn "
-            f"from. It takes {_FEWEST_TO_CLEAR} or more to say that annotators agree.",
-        ]
-    model = clustered_name(verdict.clusters) if verdict.best == "clustered" else verdict.best
-    model = "shared" if model == "pooled" else model
-    gain = gain_over_annotators(100 * (held.correct(model) - held.correct("pooled")), held.pairs)
-    accuracy = (
-        f"A personal model predicts {held.correct(model).mean():.1%} of held-out comparisons and a "
-        f"pooled one {held.correct('pooled').mean():.1%}: {gain.mean:+.1f} points "
-        f"(95% interval {gain.low:+.1f} to {gain.high:+.1f})."
-    )
-    if verdict.finding == "agree":
-        advice = "One reward model serves them as well as anything tried here; more labels might show more."
-        return ["No sign that your annotators disagree systematically.", accuracy, advice]
-    if verdict.finding == "noisy":
-        advice = "Nothing shows that they want different things. Check the annotators who look random."
-        return [
-            "Your annotators differ in how noisy they are, but show no systematic disagreement.",
-            accuracy,
-            advice,
-        ]
-    sentences = ["Your annotators disagree systematically.", accuracy]
-    if gain.low <= 0:
-        sentences.append("The evidence is in better probabilities; the gain in accuracy is not yet clear.")
-    return [*sentences, _about_clusters(verdict.clusters, held)]
+def _blindness(validations: list[HeldOut], pairs: Feedback) -> tuple[Doubt | None, float | None]:
+    """Why a difference worth finding might have gone unseen, and how many times the labels would show it."""
+    decided = [each.select(each.pairs.values[:, 0] != 0.5) for each in validations]
+    held = max(decided, key=lambda each: each.correct("pooled").sum() / max(len(each.pairs), 1))
+    if len(held.pairs) < FEWEST_TO_TEST:
+        return "unpredictable", None
+    edge, least = gain_over_judgments(held.correct("pooled") - 0.5, held.pairs), _LEAST_ACCURACY - 0.5
+    if edge.p >= LEVEL or edge.mean < least:
+        times = (_SCORE_TO_SETTLE * edge.error / least) ** 2
+        return "unpredictable", max(times, 2) if 1 < times < MOST_TIMES else None
+    weighted = Pairs.of(pairs)
+    labels = weighted.member.bincount(weighted.weight, len(pairs.annotators) + 1)[:-1].numpy()
+    tried = np.geomspace(1, MOST_TIMES, 15).tolist()
+    needed = next((times for times in tried if expected_score(held, labels, times) >= _SCORE_TO_SETTLE), None)
+    return (None, None) if needed == 1 else ("few_labels", needed)
 
 
-def _about_clusters(clusters: int, held: HeldOut) -> str:
-    if clusters == len(held.pairs.annotators):
-        return f"No two of the {clusters} are alike enough to share a cluster."
-    shortfall = held.losses(clustered_name(clusters)) - held.losses("shared")
-    if gain_over_judgments(shortfall, held.pairs).p >= LEVEL:
-        return f"They fall into {clusters} clusters, which predict about as well as a head for each person."
-    return (
-        f"They differ by degrees rather than in camps: {clusters} clusters summarise them, but a head for "
-        "each person predicts better."
-    )
+def _more(times: float | None, pairs: Feedback) -> int | None:
+    return None if times is None else int(float(f"{(times - 1) * len(pairs):.2g}"))
+
+
+def _share_of_shared_texts(pairs: Feedback) -> float:
+    """Of the comparisons, those whose texts somebody else judged too."""
+    text = text_numbers(pairs)
+    _, first = np.unique(judgments(pairs), return_index=True)
+    judges = np.bincount(text[pairs.items].ravel()[first], minlength=len(text))
+    return float((judges[text[pairs.items]] > 1).all(axis=1).mean())

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hetrlhf.api.opening import Precision, Run, open_run, require_preferences
+from hetrlhf.api.opening import Precision, Run, open_run, require_findable_annotators, require_preferences
 from hetrlhf.api.training_rows import read_preferences, without
 from hetrlhf.feedback.records import ANONYMOUS
 from hetrlhf.feedback.sources import Source
@@ -31,8 +31,9 @@ def adapt(
     """
     if out is not None:
         require_unused(out)
-    known = list(require_preferences(run, "adapt")["annotators"])
-    feedback = read_preferences(data, columns, "adapt")
+    about = require_preferences(run, "adapt")
+    known, feedback = list(about["annotators"]), read_preferences(data, columns, "adapt")
+    require_findable_annotators(about, feedback)
     feedback = without(feedback, feedback.annotator == ANONYMOUS, "name no annotator")
     old = feedback.annotator_in(known) != ANONYMOUS
     reason = (

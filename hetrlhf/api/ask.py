@@ -11,6 +11,7 @@ from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import as_written
 from hetrlhf.feedback.sources import Source
 from hetrlhf.files import require_output_file, write_json_lines
+from hetrlhf.models.members import require_exact_ids
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def ask(
     annotator = str(annotator).strip()
     if n < 1 or not annotator:
         raise InputError(f"ask needs an annotator's id and at least 1 question, not {annotator!r} and {n}")
-    require_preferences(run, "ask")
+    require_exact_ids([annotator], require_preferences(run, "ask")["annotators"])
     feedback = read_feedback(data, columns, responses_only=True)
     require_kind(feedback, ("comparisons", "demonstrations"), "ask")
     import torch

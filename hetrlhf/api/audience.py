@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hetrlhf.api.opening import require_findable_annotators
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.members import find_member, largest_member
@@ -69,6 +70,7 @@ def _members_of(
     """[rows]; ALL_MEMBERS where a row's annotator is unknown."""
     known = about["annotators"]
     if annotator is None and member is None:
+        require_findable_annotators(about, rows)
         lookup = np.array([*(known.get(name, ALL_MEMBERS) for name in rows.annotators), ALL_MEMBERS])
         if strangers := (lookup[rows.annotator] == ALL_MEMBERS).sum():
             logger.warning(f"{strangers:,} rows have no annotator seen in training; they get {fallback}.")

@@ -1,17 +1,19 @@
 """`hetrlhf.compare`."""
 
 import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from hetrlhf.analysis.attributes import read_attributes
 from hetrlhf.api.opening import Precision
 from hetrlhf.api.training_rows import read_preferences
 from hetrlhf.errors import InputError
+from hetrlhf.feedback.records import Feedback
 from hetrlhf.feedback.sources import Source
 from hetrlhf.files import atomic, require_unused, write_json
-from hetrlhf.models.config import BackboneConfig
+from hetrlhf.models.config import BackboneConfig, Pooling
 
 if TYPE_CHECKING:
     from hetrlhf.analysis.study import Study
@@ -21,16 +23,20 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 DEFAULT_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL_BACKBONE = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_OTHER_SCRIPT = re.compile(r"[^\W\d_\x00-\u024f\u1e00-\u1eff]{2}")  # one such letter may be a symbol
+_MOST_IN_OTHER_SCRIPTS = 0.02
+_SAMPLED_TEXTS = 2000
 
 
 def compare(
     data: Source,
-    backbone: str | Path = DEFAULT_BACKBONE,
+    backbone: str | Path | None = None,
     out: str | Path | None = None,
     *,
     attributes: Source | None = None,
     columns: Mapping[str, str] | None = None,
-    pooling: Literal["last", "mean"] | None = None,
+    pooling: Pooling | None = None,
     precision: Precision = "fp32",
     seed: int = 0,
 ) -> dict[str, Any]:
@@ -38,7 +44,8 @@ def compare(
 
     `out` gets them as `results.json`, with `report.html` and the run folder `best/`. Test rows are neither
     encoded nor used. `attributes` is a table with an `annotator` column; the report shows how each cluster
-    is made up by its other columns.
+    is made up by its other columns. The default `backbone` is a small sentence encoder that knows the
+    table's script.
     """
     if out is not None:
         require_unused(out)
@@ -49,16 +56,20 @@ def compare(
     from hetrlhf.analysis.findings import findings
     from hetrlhf.analysis.report import render_report
     from hetrlhf.analysis.study import run_study
+    from hetrlhf.analysis.words import in_words
     from hetrlhf.runs.folder import save
 
+    backbone = backbone or default_backbone(feedback)
+    logger.info(f"Reading the texts with {backbone}.")
     encoder = _frozen_backbone(str(backbone), pooling, precision)
     notes = [*feedback.notes, *(about.notes if about else ())]
     representation = encoder.represent(feedback, notes.append)
     for note in notes:
         logger.info(note)
-    study = run_study(representation, feedback, seed)
+    study = run_study(representation, feedback, seed, encoder.text.unknown_share(_sample(feedback.responses)))
     results = study.results() | {"data": feedback.source, "backbone": str(backbone), "seed": seed}
     results |= findings(study, about) | {"notes": notes}
+    results = {"verdict": in_words(results)} | results
     if out is not None:
         with atomic(out) as folder:
             save(_best_model(encoder, study), folder / "best")
@@ -67,7 +78,22 @@ def compare(
     return results
 
 
-def _frozen_backbone(name: str, pooling: Literal["last", "mean"] | None, precision: Precision) -> "Backbone":
+def default_backbone(feedback: Feedback) -> str:
+    """The English encoder is twice as fast, but reads other scripts as unknown tokens or letter by letter."""
+    prompts = [
+        p if isinstance(p, str) else " ".join(text for _, text in p) for p in _sample(feedback.prompts)
+    ]
+    for texts in (prompts, _sample(feedback.responses)):
+        if sum(bool(_OTHER_SCRIPT.search(text)) for text in texts) > _MOST_IN_OTHER_SCRIPTS * len(texts):
+            return MULTILINGUAL_BACKBONE
+    return DEFAULT_BACKBONE
+
+
+def _sample(texts: list[Any]) -> list[Any]:
+    return texts[:: len(texts) // _SAMPLED_TEXTS + 1]
+
+
+def _frozen_backbone(name: str, pooling: Pooling | None, precision: Precision) -> "Backbone":
     from hetrlhf.models.backbone import Backbone
 
     return Backbone(BackboneConfig(name, frozen=1, pooling=pooling)).place(precision)

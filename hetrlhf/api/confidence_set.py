@@ -1,6 +1,7 @@
 """`hetrlhf.confidence_set`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal, get_args
 
 from hetrlhf.api.opening import Run, about_run, open_run
@@ -60,7 +61,14 @@ def confidence_set(
         raise InputError(f"{feedback.source}: no training row belongs to {model.members[index]!r}")
     loss = Evidence(model, model.backbone.represent(feedback), feedback).head_loss(index)
     if kind == "likelihood_ratio":
-        return fit_likelihood_ratio_set(loss, level, bound)
+        found = fit_likelihood_ratio_set(loss, level, bound)
+        nothing = 0 * found.centre
+        # Labels overstate a basis that was fitted to them, so the posterior decides whether it may be noise.
+        if model.head.scale_errors() is not None and member_ellipsoid(model, index, level).contains(nothing):
+            return replace(
+                found, budget=max(found.budget, 1.001 * (loss.value(nothing) - loss.value(found.centre)))
+            )
+        return found
     centre = model.head.weights()[index].detach()
     settings: dict[str, Any] = {"members": len(model.members), "level": level, "bound": bound} | paper
     return paper_ellipsoid(loss.features[:, 0], centre, **settings)

@@ -55,6 +55,7 @@ class Configured(LightningCLI):
         for name in ("lightning.pytorch", "lightning.fabric"):
             logging.getLogger(name).setLevel(logging.WARNING)
         arguments, configs = with_shipped_configs(_with_nested_nulls(_with_awkward_values_joined(arguments)))
+        arguments = _with_own_tokenizer(arguments)
         try:
             super().__init__(
                 FeedbackModule,
@@ -151,6 +152,16 @@ def _with_nested_nulls(arguments: list[str]) -> list[str]:
     """jsonargparse would hand the null of `--model.kl.target=null` on as the text None."""
     nested = r"^(--model\.[\w.]+)(?<!init_args)\.(\w+)=null$"
     return [re.sub(nested, r'\1={"\2": null}', argument) for argument in arguments]
+
+
+def _with_own_tokenizer(arguments: list[str]) -> list[str]:
+    """A config's tokenizer is for the config's model, and not for one that an option names instead."""
+    given = {found[1] for each in arguments if (found := re.match(r"--model\.[\w.]*backbone\.(\w+)", each))}
+    return (
+        [*arguments, '--model.backbone={"tokenizer": null}']
+        if given & {"name", "tokenizer"} == {"name"}
+        else arguments
+    )
 
 
 def _require_trust_from_user(arguments: list[str], configs: list[Path]) -> None:

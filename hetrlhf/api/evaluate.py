@@ -7,9 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from hetrlhf.api.opening import Precision, Run, about_run, open_run, report_reading
+from hetrlhf.api.opening import (
+    Precision,
+    Run,
+    about_run,
+    open_run,
+    report_reading,
+    require_findable_annotators,
+)
 from hetrlhf.api.sampling_options import PolicyRun, check_sampling, new_tokens_for, open_policy
+from hetrlhf.api.training_rows import without
 from hetrlhf.errors import InputError
+from hetrlhf.feedback.identity import prompt_keys, record_keys
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import SPLIT_NAMES, Feedback
 from hetrlhf.feedback.sources import Source
@@ -34,7 +43,9 @@ def evaluate(
     """A reward run's metrics on feedback, or a policy's on prompts; also written to `out` as JSON.
 
     `split` is train, validation, test or all. By default it is the test rows if there are any, the
-    validation rows if there are train rows beside them, and otherwise all.
+    validation rows if there are train rows beside them, and otherwise all. Records that the run was trained
+    on are left out, unless train or all is asked for or no others remain; `trained_records` counts those
+    that were measured.
 
     A policy and its reference each give `samples` responses to a prompt. With a `reward` run, each of its
     members gets a `reward`, a `gain` and a `win_rate` over the reference.
@@ -47,16 +58,17 @@ def evaluate(
         metrics = _of_reward(run, about, data, split, columns, precision or "fp32")
     else:
         check_sampling(samples, max_new_tokens, None, seed)
-        split, feedback = _rows_of(read_feedback(data, columns, responses_only=True), split)
-        for note in feedback.notes:
-            logger.info(note)
+        chosen, feedback = _rows_of(read_feedback(data, columns, responses_only=True), split)
         judge = None if reward is None else open_run(reward, precision, cached=False)
         from hetrlhf.api.evaluate_policy import policy_metrics
 
-        prompts = [feedback.prompts[prompt] for prompt in np.unique(feedback.prompt)]
         policy = open_policy(run, precision)  # type: ignore[arg-type]
+        rows, feedback = _held_out(feedback, prompt_keys(feedback), policy.trained, chosen, split)
+        for note in feedback.notes:
+            logger.info(note)
+        prompts = [feedback.prompts[prompt] for prompt in np.unique(feedback.prompt)]
         new_tokens = new_tokens_for(policy, max_new_tokens)
-        metrics = {"split": split} | policy_metrics(policy, judge, prompts, samples, new_tokens, seed)
+        metrics = rows | policy_metrics(policy, judge, prompts, samples, new_tokens, seed)
     if out is not None:
         write_json(out, metrics)
     return metrics
@@ -75,16 +87,37 @@ def _of_reward(
     require_kind(
         feedback, ("comparisons", "rankings", *(("ratings",) if axes else ())), "evaluating this run"
     )
-    split, feedback = _rows_of(feedback, split)
+    require_findable_annotators(about, feedback)
+    chosen, feedback = _rows_of(feedback, split)
     if not len(feedback.pairs()):
         raise InputError(f"{feedback.source}: every ranking has a single response, so none can be judged")
     model = open_run(run, precision)
     from hetrlhf.metrics.measure import measure, metric_for
 
+    rows, feedback = _held_out(feedback, record_keys(feedback), model.trained, chosen, split)
     unseen = report_reading(model, feedback)
     metric = metric_for(feedback)
     measure(metric, model.head, model.backbone.represent(feedback), feedback, model.member_lookup(feedback))
-    return {"split": split, "unseen_annotator_rows": unseen} | metric.compute()
+    return rows | {"unseen_annotator_rows": unseen} | metric.compute()
+
+
+def _held_out(
+    feedback: Feedback, keys: np.ndarray, trained: np.ndarray | None, split: str, asked: str | None
+) -> tuple[dict[str, Any], Feedback]:
+    """The records to measure, and the `split` and `trained_records` that truly describe them."""
+    if trained is None:
+        logger.warning("This run does not record what it was trained on, so these rows may be among them.")
+        return {"split": split, "trained_records": None}, feedback
+    seen = np.isin(keys, trained)
+    if not seen.any():
+        return {"split": split, "trained_records": 0}, feedback
+    if seen.all() or asked in ("train", "all"):
+        logger.warning(
+            f"The run was trained on {seen.sum():,} of these {len(seen):,} records: they are not held out."
+        )
+        return {"split": "train" if seen.all() else split, "trained_records": int(seen.sum())}, feedback
+    feedback = without(feedback, seen, "the run was trained on")
+    return {"split": "held-out" if split == "all" else split, "trained_records": 0}, feedback
 
 
 def _rows_of(feedback: Feedback, split: str | None) -> tuple[str, Feedback]:

@@ -12,6 +12,7 @@ from hetrlhf.api.evaluate import evaluate
 from hetrlhf.api.experiment_plan import AccuracyPlan, OutputsPlan, read_plan
 from hetrlhf.api.experiment_runs import BACKBONE, Fit, Runs, read_json
 from hetrlhf.api.generate import generate
+from hetrlhf.api.sampling_options import PolicyRun, open_policy
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import TEST
@@ -86,7 +87,7 @@ def _outputs(plan: OutputsPlan, runs: Runs) -> dict[str, Any]:
     results = {
         "axes": measured.get("test", measured.get("validation", {})).get("axes", {}),
         "posts": posts,
-        "before": _likeliest(start[BACKBONE], posts, plan),
+        "before": _likeliest(open_policy(start[BACKBONE], None, plan.backbone.tokenizer), posts, plan),
         "alphas": {
             alpha: _judged(fit, reward, held_out[: plan.judged], posts, plan)
             for alpha, fit in policies.items()
@@ -119,7 +120,7 @@ def _judged(fit: Fit, reward: Fit, prompts: list[str], posts: list[str], plan: O
     return read_json(path)["found"]
 
 
-def _likeliest(policy: str | Path, posts: list[str], plan: OutputsPlan) -> list[str]:
+def _likeliest(policy: PolicyRun, posts: list[str], plan: OutputsPlan) -> list[str]:
     """Greedy responses, so that two outputs differ only because their policies do."""
     rows = [{"prompt": post} for post in posts]
     return [

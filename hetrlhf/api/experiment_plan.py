@@ -1,5 +1,6 @@
 """What an experiment's YAML file may say."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -117,6 +118,8 @@ def read_plan(path: str | Path, changes: Mapping[str, Any]) -> AccuracyPlan | Ou
     try:
         written = OmegaConf.load(source)
         for name, value in changes.items():
+            if re.fullmatch(r"backbone(s\..+)?\.name", name) and name[:-4] + "tokenizer" not in changes:
+                OmegaConf.update(written, name[:-4] + "tokenizer", None)  # it was the other model's
             OmegaConf.update(written, name, str(value) if isinstance(value, Path) else value)
         if (kind := _PLANS.get(OmegaConf.select(written, "experiment"))) is None:
             raise InputError(

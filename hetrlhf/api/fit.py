@@ -20,11 +20,15 @@ from hetrlhf.data import FeedbackDataModule
 from hetrlhf.feedback.records import SPLIT_NAMES, TEST, VALIDATION
 from hetrlhf.feedback.sources import Source
 from hetrlhf.files import write_json
+from hetrlhf.models.config import Format1Backbone
 from hetrlhf.models.policy import Policy
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.modules import FeedbackModule, RewardModule, ShardedStrategy
 from hetrlhf.modules.baseline import pooled_baseline
+from hetrlhf.modules.checkpoint_files import began_in_format_1
 from hetrlhf.runs.manifest import FORMAT_VERSION, MODEL_FOLDER
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,9 @@ def fit_from_arguments(arguments: list[str], table: Source = None) -> FitResult:
         require_available(run_dir, config, resume)
     else:
         logging.getLogger("hetrlhf").setLevel(logging.ERROR)  # the first rank speaks for all
+    if resume and (run_dir / LAST_CHECKPOINT).exists() and began_in_format_1(run_dir / LAST_CHECKPOINT):
+        configured.datamodule.as_format_1 = True
+        configured.model.backbone_config = Format1Backbone(**vars(configured.model.backbone_config))
     configured.model.prepare(configured.datamodule, isinstance(trainer.strategy, ShardedStrategy))
     with claimed(run_dir, config, resume) if trainer.is_global_zero else nullcontext():
         return _train(configured.model, configured.datamodule, trainer, run_dir, resume)
@@ -97,9 +104,19 @@ def _train(
                     model, data.feedback.part(split), notes=False
                 )
             metrics[SPLIT_NAMES[split]] = results
+            if repeated := int(data.repeating_training(split).sum()):
+                results["trained_records"] = repeated
     for name, baseline in (pooled_baseline(module) if isinstance(module, RewardModule) else {}).items():
         metrics[name]["pooled"] = baseline
     metrics["notes"] = data.feedback.notes
+    if isinstance(module, RewardModule) and module.choice:
+        losses = ", ".join(
+            f"{name} {loss:.3f}" for name, loss in module.choice["validation_log_loss"].items()
+        )
+        logger.info(
+            note := f"Kept the {module.choice['kept']} head, by log loss on the validation rows: {losses}."
+        )
+        metrics |= {"head": module.choice, "notes": (*data.feedback.notes, note)}
     if trainer.is_global_zero:
         write_json(run_dir / METRICS, metrics)
     source = None if data.path is None else data.feedback.source

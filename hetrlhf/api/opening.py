@@ -1,12 +1,15 @@
 """Opening a run for a command, after its cheaper inputs have been checked."""
 
 import logging
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.config import Precision
+from hetrlhf.models.members import require_exact_ids
 from hetrlhf.runs.manifest import read_manifest
 
 if TYPE_CHECKING:
@@ -15,6 +18,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Run: TypeAlias = "str | Path | RewardModel"
+_PERSON = re.compile(
+    "annot|work|user|rater|judge|label+er|voter|particip|person|review|respondent|subject|who"
+)
 
 
 def about_run(run: Any, expected: Literal["reward", "policy"] | None = "reward") -> dict[str, Any]:
@@ -36,6 +42,25 @@ def require_preferences(run: Run, command: str) -> dict[str, Any]:
             "use a run of comparisons or rankings"
         )
     return about
+
+
+def require_findable_annotators(about: Mapping[str, Any], feedback: Feedback) -> None:
+    """Refuse a table whose people the run knows, and would yet take for strangers. `about` is `about_run`."""
+    known = about["annotators"]
+    if len(set(known.values())) < 2:
+        return
+    try:
+        require_exact_ids(feedback.annotators, known)
+    except InputError as error:
+        raise InputError(f"{feedback.source}: {error}") from None
+    for column, values in sorted(feedback.spare.items()):
+        # Any column of small numbers holds some ids, where those are numbers too.
+        ids = [value for value in values if _PERSON.search(column) or not value.lstrip("-").isdigit()]
+        if 2 * sum(value in known for value in ids) > len(values):
+            raise InputError(
+                f"{feedback.source}: it has no 'annotator' column, but '{column}' holds this run's "
+                f"annotators; pass --columns annotator={column}, or remove it for the population's reward"
+            )
 
 
 def check_alpha_and_level(alpha: float | None, level: float | None) -> None:
@@ -67,6 +92,6 @@ def report_reading(model: "RewardModel", feedback: Feedback, notes: bool = True)
         logger.info(note)
     if unseen := model.unseen_rows(feedback):
         logger.warning(
-            f"{unseen:,} rows are by annotators unseen in training; they get the population's reward."
+            f"{unseen:,} rows have no annotator seen in training; they get the population's reward."
         )
     return unseen

@@ -15,6 +15,7 @@ from hetrlhf.errors import InputError
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import group_indices
 from hetrlhf.feedback.sources import Source
+from hetrlhf.models.basis_doubt import BasisDoubt
 from hetrlhf.models.uncertainty import member_ellipsoid
 
 PerRow = Sequence[float] | np.ndarray | Tensor
@@ -62,17 +63,24 @@ def pessimistic_policy(
     given = None if policy is None else grid.spread(policy, "policy")
     model = open_run(run)
     if alpha is None:
-        confidence = confidence or member_ellipsoid(model, model.member_index(member), level)
-    features = model.anchored_basis(model.backbone.represent(feedback))[feedback.items[grid.rows, 0]]
-
-    problem: dict[str, Any] = {"features": features, "reference": base, "beta": beta}
-    if confidence is not None:
-        problem["confidence"] = confidence
-        optimise: Any = convex.pessimistic_policy
-        evaluate: Any = convex.pessimistic_value
+        sets = [confidence or member_ellipsoid(model, model.member_index(member), level)]
     else:
         members = len(model.members)
         sets = [member_ellipsoid(model, each, 1 - (1 - level) / members) for each in range(members)]
+    representation, items = model.backbone.represent(feedback), feedback.items[grid.rows, 0]
+    features = model.anchored_basis(representation)[items]
+    if (errors := model.head.basis_errors(representation)) is not None and len(
+        sets[0].centre
+    ) == features.shape[-1]:
+        doubt = BasisDoubt(errors[:, items])
+        features, sets = torch.cat([features, doubt.features], -1), [doubt.extended(each) for each in sets]
+
+    problem: dict[str, Any] = {"features": features, "reference": base, "beta": beta}
+    if alpha is None:
+        problem["confidence"] = sets[0]
+        optimise: Any = convex.pessimistic_policy
+        evaluate: Any = convex.pessimistic_value
+    else:
         problem |= {"sets": sets, "alpha": alpha, "weights": model.member_weights()}
         optimise, evaluate = convex.aggregated_pessimistic_policy, convex.aggregated_pessimistic_value
     found, value = optimise(**problem) if given is None else (given, evaluate(policy=given, **problem))

@@ -11,6 +11,7 @@ from hetrlhf.errors import InputError
 from hetrlhf.feedback.cells import identifier
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.models.head import POPULATION
+from hetrlhf.models.members import require_exact_ids
 from hetrlhf.models.reward import RewardModel
 
 logger = logging.getLogger(__name__)
@@ -59,6 +60,7 @@ class RewardFunction:
         if self.member is not None or annotators is None:
             return torch.tensor(POPULATION if self.member is None else self.member)
         names, known = [identifier(name) or "" for name in annotators], self.model.annotators
+        require_exact_ids(filter(None, names), known)
         if not self._warned and (unseen := set(names) - known.keys() - {""}):
             logger.warning(
                 f"Annotators unseen in training, such as {unseen.pop()!r}, get the population's reward."

@@ -20,9 +20,10 @@ STAGING = ".saving"
 _LOCK = ".lock"
 # Settings about the machine may change on resuming. So may the Trainer's, unless they say what an epoch is.
 MACHINE_SETTINGS = ("cache_gb", "pass_tokens", "held_tokens", "activation_checkpointing", "trust_remote_code")
-# An anchor is a running mean, whose samples may come in any number at a time.
+# An anchor is a running mean, whose samples may come in any number at a time. The checkpoint's digests
+# judge a revision, so that one can be pinned after the hub has moved on.
 _FIXED = re.compile(
-    rf"seed_|data\.(?!path$)|model\.(?!reward\.anchor_samples$|backbone\.({'|'.join(MACHINE_SETTINGS)})$)"
+    rf"seed_|data\.(?!path$)|model\.(?!reward\.anchor_samples$|backbone\.(revision|{'|'.join(MACHINE_SETTINGS)})$)"
     r"|trainer\.(limit_train_batches|overfit_batches|fast_dev_run)"
 )
 

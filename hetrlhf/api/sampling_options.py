@@ -31,7 +31,7 @@ def check_sampling(samples: int, new_tokens: int | None, temperature: float | No
         raise InputError("max_new_tokens must be at least 1, and temperature and seed cannot be negative")
 
 
-def open_policy(run: PolicyRun, precision: Precision | None) -> "Policy":
+def open_policy(run: PolicyRun, precision: Precision | None, tokenizer: str | None = None) -> "Policy":
     """A policy run, a policy that is already loaded, or any causal language model by name or folder."""
     if not isinstance(run, str | Path):
         return run
@@ -43,7 +43,12 @@ def open_policy(run: PolicyRun, precision: Precision | None) -> "Policy":
         policy.skip_caches()
         return policy
     config = BackboneConfig(
-        str(run), frozen=1, max_length=_PLAIN_MODEL_LENGTH, cache_gb=0, trust_remote_code=trusts_remote_code()
+        str(run),
+        frozen=1,
+        max_length=_PLAIN_MODEL_LENGTH,
+        cache_gb=0,
+        trust_remote_code=trusts_remote_code(),
+        tokenizer=tokenizer,
     )
     return Policy(config).place(precision)
 

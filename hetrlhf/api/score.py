@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hetrlhf.api.opening import Precision, Run, about_run, check_alpha_and_level, open_run, report_reading
+from hetrlhf.api.opening import (
+    Precision,
+    Run,
+    about_run,
+    check_alpha_and_level,
+    open_run,
+    report_reading,
+    require_findable_annotators,
+)
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import ANONYMOUS, Feedback
 from hetrlhf.feedback.sources import Source
@@ -37,9 +45,11 @@ def score(
     """
     require_output_file(out, data)
     check_alpha_and_level(alpha, interval)
-    about_run(run)
+    about = about_run(run)
     feedback = read_feedback(data, columns, responses_only=True)
     require_kind(feedback, ("comparisons", "demonstrations"), "score")
+    if alpha is None:
+        require_findable_annotators(about, feedback)
     model = open_run(run, precision)
     if alpha is not None:  # nobody is unseen when no row's annotator is used
         feedback = replace(feedback, annotator=np.full(len(feedback), ANONYMOUS))

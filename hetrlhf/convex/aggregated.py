@@ -85,7 +85,8 @@ class _Bound:
         if beta:
             objective -= beta * cvxpy.sum(cvxpy.rel_entr(policy[base > 0], base[base > 0]))
             constraints += [policy[base == 0] == 0] if (base == 0).any() else []
-        solve(cvxpy.Problem(cvxpy.Maximize(objective), constraints))
+        # At the reference every cone is at its tip, where the solver's last digits are unsure.
+        solve(cvxpy.Problem(cvxpy.Maximize(objective), constraints), checked_later=True)
         found = torch.from_numpy(policy.value).to(reference).view_as(reference).clamp(min=0)
         found = found * (reference > 0) if beta else found
         return found / found.sum(-1, keepdim=True)

@@ -11,8 +11,9 @@ from lightning import LightningDataModule, Trainer
 from hetrlhf.data.loader import BatchLoader
 from hetrlhf.data.sampler import GroupSampler
 from hetrlhf.errors import InputError
+from hetrlhf.feedback.identity import record_keys, trained_keys
 from hetrlhf.feedback.read import read_feedback
-from hetrlhf.feedback.records import TEST, TRAIN, VALIDATION, Feedback
+from hetrlhf.feedback.records import SPLIT_NAMES, TEST, TRAIN, VALIDATION, Feedback
 from hetrlhf.feedback.simulate import Simulation, simulate
 from hetrlhf.feedback.splits import assign_splits, top_annotators
 
@@ -68,6 +69,8 @@ class FeedbackDataModule(LightningDataModule):
         """Set by a module that takes all the records in one step."""
         self.repeats = 1
         """Set by a module that takes several training steps on each batch."""
+        self.as_format_1 = False
+        """Set to resume a run that began in format 1, which chose other validation rows."""
         self._as_read: dict[bool, tuple[Feedback, bool, int]] = {}
 
     def setup(self, stage: str | None = None) -> None:
@@ -89,14 +92,18 @@ class FeedbackDataModule(LightningDataModule):
             feedback = simulate(self.simulation).feedback.noting("The annotators are simulated.")
         else:
             raise InputError("no data: pass --data.path FILE_OR_FOLDER")
-        feedback = assign_splits(feedback, self.validation_share, self.split_seed)
+        feedback = assign_splits(feedback, self.validation_share, self.split_seed, self.as_format_1)
         if self.top_annotators or self.balanced:
             feedback = top_annotators(feedback, self.top_annotators, self.balanced, self.split_seed)
         self.feedback = feedback.compact()
         for note in feedback.notes:
             logger.info(note)
+        for split in (VALIDATION, TEST):
+            # Where a whole split repeats training rows, that is meant; its metrics then say so.
+            if (repeated := self.repeating_training(split)).sum() < (self.feedback.split == split).sum():
+                self.leave_out(repeated, f"they are {SPLIT_NAMES[split]} rows that repeat a training record")
         if feedback.kind == "ratings":
-            self.leave_out(np.isnan(feedback.values).all(axis=1), "they rate no axis")
+            self.leave_out(np.isnan(self.feedback.values).all(axis=1), "they rate no axis")
 
     @property
     def view(self) -> tuple[Feedback, bool, int]:
@@ -115,6 +122,13 @@ class FeedbackDataModule(LightningDataModule):
             logger.info(note)
         if not self.has(TRAIN):
             raise InputError(f"{self.feedback.source}: no training record is left: {reason}")
+
+    def repeating_training(self, split: int) -> np.ndarray:
+        """A split's records whose annotator judged the same texts in training: [records]."""
+        own = self.feedback.split == split
+        if not own.any() or not self.feedback.items.size:
+            return np.zeros_like(own)
+        return own & np.isin(record_keys(self.feedback), trained_keys(self.feedback.part(TRAIN)))
 
     def has(self, split: int) -> bool:
         return bool((self.feedback.split == split).any())

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from hetrlhf.feedback.sources import Source, read_source, source_name
 from hetrlhf.feedback.tables import Coded, Table, column_name
 
 MAX_RECORD_CELLS = 200_000_000
-MAX_RANKED_PAIRS = 50_000_000
+_SAMPLED_IDS = 200
 _SPLIT = cells.one_of(
     dict.fromkeys(("train", "training"), TRAIN)
     | dict.fromkeys(("validation", "valid", "val", "dev", "eval", "valid1", "valid2"), VALIDATION)
@@ -101,6 +101,7 @@ class _Rows:
         self.values: list[dict[str, np.ndarray]] = []
         self.places: list[Table] = []
         self.unread: set[str] = set()
+        self.spare: dict[str, frozenset[str]] = {}
 
     def add(self, table: Table) -> None:
         kind, response_columns = layouts.layout_of(table, self.responses_only)
@@ -115,6 +116,9 @@ class _Rows:
         prompt = prompts.array(self.prompts.__getitem__)
         names = _optional(table, "annotator", cells.identifier, None)
         annotator = names.array(self.annotators.__getitem__)
+        if "annotator" not in table.columns:
+            for name in table.columns.keys() - {"prompt", "choice", "split", *response_columns}:
+                self.spare.setdefault(name, _first_ids(table.columns[name]))
         if (nameless := annotator == ANONYMOUS).any():
             if kind in _VALUE_COLUMN:
                 raise table.error(int(nameless.argmax()), "'annotator' is missing")
@@ -126,6 +130,7 @@ class _Rows:
         self.arrays["items"].append(self._items(prompt, responses))
         self.arrays["annotator"].append(annotator)
         self.arrays["split"].append(_optional(table, "split", _SPLIT, UNSPLIT).array().astype(np.int8))
+        self.arrays["sided"].append(np.full(len(table), response_columns == layouts.A_OR_B))
         self.values.append(self._values(table, kind, response_columns))
         self.places.append(replace(table, columns={}))
 
@@ -180,6 +185,7 @@ class _Rows:
             rows=np.broadcast_to(np.arange(len(values))[:, None], arrays["items"].shape),
             axes=names if rated else [],
             unread=tuple(sorted(self.unread)),
+            spare=self.spare,
             source=source,
             **arrays,
         )
@@ -193,9 +199,6 @@ class _Rows:
         if len(sizes) * sizes.max() > MAX_RECORD_CELLS:
             cause = f"{len(sizes):,} records of up to {sizes.max():,} responses are over the limit"
             raise self._error(order[starts[sizes.argmax()]], f"{cause} of {MAX_RECORD_CELLS:,} cells")
-        if rows.kind == "rankings" and (pairs := (sizes * (sizes - 1) // 2).sum()) > MAX_RANKED_PAIRS:
-            cause = f"rankings of up to {sizes.max():,} responses imply {pairs:,} pairs, over the limit"
-            raise self._error(order[starts[sizes.argmax()]], f"{cause} of {MAX_RANKED_PAIRS:,}")
         source_rows = np.full((len(sizes), sizes.max()), PADDING)
         source_rows[np.arange(sizes.max()) < sizes[:, None]] = order
         filled = source_rows != PADDING
@@ -215,6 +218,11 @@ class _Rows:
                 break
             row -= len(place)
         return place.error(row, cause)
+
+
+def _first_ids(column: Any) -> frozenset[str]:
+    sample = (cell for cell in islice(column, _SAMPLED_IDS) if isinstance(cell, str | int))
+    return frozenset(str(cell).strip() for cell in sample)
 
 
 def _optional(table: Table, column: str, parse: Any, default: Any) -> Coded:

@@ -1,7 +1,7 @@
 """Feedback in columns: distinct texts once, and records that point at them."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -14,6 +14,7 @@ UNSPLIT, TRAIN, VALIDATION, TEST = -1, 0, 1, 2
 SPLIT_NAMES = {TRAIN: "train", VALIDATION: "validation", TEST: "test"}
 ANONYMOUS = -1
 PADDING = -1
+_PARTNERS = 8  # of a ranked response, on each side of it; up to 17 responses, that is every pair
 
 
 @dataclass(frozen=True)
@@ -44,20 +45,27 @@ class Feedback:
     values: np.ndarray  # [records, columns] float64; NaN beside PADDING
     split: np.ndarray  # [records] UNSPLIT, TRAIN, VALIDATION or TEST
     rows: np.ndarray  # [records, width] the position in the input of each item's row, or PADDING
+    sided: np.ndarray | None = None
+    """[records] bool: whether a comparison's items are in the order shown, and not winner first."""
     axes: list[str] = field(default_factory=list)
     unread: tuple[str, ...] = ()
     """The columns of ranks or probabilities that were ignored, in reading responses only."""
+    spare: dict[str, frozenset[str]] = field(default_factory=dict)
+    """Without an annotator column: the first values of the other columns, which may hold the ids."""
     source: str = "the data"
     notes: tuple[str, ...] = ()
     """What the user should be told about how the table was read, split or thinned."""
+    memo: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
+    """What has been worked out from the texts, shared by every selection of the records."""
 
     def __len__(self) -> int:
         return len(self.annotator)
 
     def select(self, records: np.ndarray) -> Self:
         """Keep some records (a mask or indices). Texts and annotators keep their numbers."""
-        columns = ("prompt", "annotator", "items", "values", "split", "rows")
-        return replace(self, **{name: getattr(self, name)[records] for name in columns})
+        columns = ("prompt", "annotator", "items", "values", "split", "rows", "sided")
+        present = {name: column for name in columns if (column := getattr(self, name)) is not None}
+        return replace(self, **{name: column[records] for name, column in present.items()})
 
     def part(self, split: int) -> Self:
         return self.select(self.split == split)
@@ -80,6 +88,7 @@ class Feedback:
             prompt=prompt,
             annotator=annotator,
             items=items,
+            memo={},
         )
 
     def annotator_in(self, names: list[str]) -> np.ndarray:
@@ -89,13 +98,13 @@ class Feedback:
         return np.array([*lookup, ANONYMOUS])[self.annotator]
 
     def pairs(self) -> Self:
-        """Rankings as every comparison that they imply; comparisons as they are."""
+        """Comparisons as they are; a ranking as those that it implies or, if long, a fixed sample."""
         if self.kind != "rankings":
             return self
         sizes = (self.items != PADDING).sum(axis=1)
         found = []
         for group in group_indices(sizes):
-            slots = np.column_stack(np.triu_indices(sizes[group[0]], 1))
+            slots = _paired_slots(sizes[group[0]])
             found.append(np.column_stack([group.repeat(len(slots)), np.tile(slots, (len(group), 1))]))
         record, slots = np.hsplit(np.concatenate([np.zeros((0, 3), np.int64), *found]), [1])
         ranks = self.values[record, slots]
@@ -117,6 +126,16 @@ def group_indices(labels: np.ndarray) -> list[np.ndarray]:
     """The positions of each distinct value of `labels` [n], in ascending order of value."""
     order = np.argsort(labels, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1) if len(labels) else []
+
+
+def _paired_slots(size: int) -> np.ndarray:
+    """Which of a ranking's responses to compare, each equally often: [pairs, 2]."""
+    if size <= 2 * _PARTNERS + 1:
+        return np.column_stack(np.triu_indices(size, 1))
+    generator = np.random.default_rng(size)
+    ring = generator.permutation(size)  # rows often come in order of rank
+    steps = 1 + generator.choice((size - 1) // 2, _PARTNERS, replace=False)
+    return np.concatenate([np.column_stack([ring, np.roll(ring, step)]) for step in steps])
 
 
 def _renumber(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

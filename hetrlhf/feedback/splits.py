@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
 from hetrlhf.errors import InputError
+from hetrlhf.feedback import format_1
+from hetrlhf.feedback.identity import Keys, first_alike, judgments, prompt_groups
 from hetrlhf.feedback.records import (
     ANONYMOUS,
     PADDING,
@@ -17,27 +20,36 @@ from hetrlhf.feedback.records import (
     group_indices,
 )
 
+Unit = Literal["prompt", "response", "judgment", "annotator"]
+"""What is held out whole. Under each, no person's judgment of a text is on both sides."""
+
 FEW_PROMPTS = 20
+_SMALL_SHARE = 1 / 3  # of a person's records: so much can be held out at once, and leave enough to learn from
 
 
-def splits_by_prompt(feedback: Feedback) -> bool:
-    """True: held-out records are about new text. False: they are new judgments of known text."""
-    counts = np.bincount(feedback.prompt)
+def usual_unit(feedback: Feedback) -> Unit:
+    """With many prompts, held-out records are about new text; with few, new judgments of known text."""
+    counts = np.bincount(prompt_groups(feedback)[feedback.prompt])
     # Effective, so that one huge prompt among many tiny ones still counts as few.
-    return bool(counts.sum() ** 2 >= FEW_PROMPTS * np.square(counts).sum())
+    return "prompt" if counts.sum() ** 2 >= FEW_PROMPTS * np.square(counts).sum() else "judgment"
 
 
-def folds(feedback: Feedback, count: int, seed: int = 0) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def folds(
+    feedback: Feedback, count: int, seed: int = 0, unit: Unit | None = None
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield (training, held-out) masks over the records, `count` times.
 
-    A pair that joins a held-out vote to a training vote is in neither.
+    A record that joins a held-out judgment or response to a training one is in neither.
     """
-    fold = (_positions(feedback, np.random.default_rng(seed)) * count).astype(int)
+    places = positions(feedback, np.random.default_rng(seed), unit or usual_unit(feedback))
+    fold = (places * count).astype(int)
     for index in range(count):
         yield (fold != index).all(axis=1), (fold == index).all(axis=1)
 
 
-def assign_splits(feedback: Feedback, validation_share: float, seed: int = 0) -> Feedback:
+def assign_splits(
+    feedback: Feedback, validation_share: float, seed: int = 0, as_format_1: bool = False
+) -> Feedback:
     """Give every record a split. Splits that the table names are kept, if it names any `train` row."""
     split = feedback.split.copy()
     if not np.isin(split, (TRAIN, UNSPLIT)).any():
@@ -49,17 +61,19 @@ def assign_splits(feedback: Feedback, validation_share: float, seed: int = 0) ->
     if not len(open_records):
         return feedback
     unsplit = feedback.select(open_records)
-    held = _positions(unsplit, np.random.default_rng(seed)) < validation_share
+    generator, unit = np.random.default_rng(seed), usual_unit(unsplit)
+    places = format_1.positions(unsplit, generator) if as_format_1 else positions(unsplit, generator, unit)
+    held = places < validation_share
     if (split == VALIDATION).any() or held.any(axis=1).all():
         held[:] = False
     training, validation = ~held.any(axis=1), held.all(axis=1)
     if not validation.any():
         training = ~validation
     split[open_records] = np.select([training, validation], [TRAIN, VALIDATION], UNSPLIT)
-    unit = "prompt" if splits_by_prompt(unsplit) else "judgment, since prompts are few"
-    note = f"Split by {unit}: {training.sum():,} records train and {validation.sum():,} validate."
+    how = "prompt" if unit == "prompt" else "judgment, since prompts are few"
+    note = f"Split by {how}: {training.sum():,} records train and {validation.sum():,} validate."
     if straddling := (split == UNSPLIT).sum():
-        note += f" {straddling:,} are left out: each pairs a held-out vote with a training vote."
+        note += f" {straddling:,} are left out: each pairs a held-out judgment with a training one."
     return replace(feedback, split=split).select(split != UNSPLIT).noting(note)
 
 
@@ -84,30 +98,52 @@ def top_annotators(feedback: Feedback, count: int | None, balanced: bool, seed: 
     return feedback.select(kept).noting(note)
 
 
-def _positions(feedback: Feedback, generator: np.random.Generator) -> np.ndarray:
+def positions(feedback: Feedback, generator: np.random.Generator, unit: Unit) -> np.ndarray:
     """A place in [0, 1) for each side of each record, equal for what must stay together: [records, sides]."""
-    if splits_by_prompt(feedback):
-        return _spread(feedback.prompt, generator)[:, None]
-    # Repeats of a question to the same annotator are one judgment.
-    asked = np.column_stack([feedback.annotator, feedback.prompt, np.sort(feedback.items, axis=1)])
-    whole = _spread(np.unique(asked, axis=0, return_inverse=True)[1], generator)[:, None]
-    if feedback.kind != "comparisons":
-        return whole
-    vote = (feedback.annotator[:, None] - ANONYMOUS) * (len(feedback.responses) - PADDING) + feedback.items
-    vote = np.unique(vote, return_inverse=True)[1].reshape(vote.shape)
-    return _spread(vote, generator) if _derived_from_votes(vote, feedback.values) else whole
+    keys, everyone = Keys.of(feedback), np.zeros(len(feedback), int)
+    prompt = prompt_groups(feedback)[feedback.prompt]
+    if unit == "annotator":
+        return _spread(feedback.annotator, everyone, generator)[:, None]
+    if unit == "prompt" or not feedback.items.size:
+        return _spread(prompt, everyone, generator)[:, None]
+    if unit == "response":
+        return _cut(np.append(first_alike(keys.response), PADDING)[feedback.items], everyone, generator)
+    person = feedback.annotator - ANONYMOUS
+    sitting = first_alike(person * len(feedback.prompts) + prompt)
+    judged = judgments(feedback)
+    # One person's records on one prompt stay whole if they can be spared, and if a cut would lose many of
+    # them or nobody else answered that prompt.
+    size = np.bincount(sitting)[sitting]
+    texts = np.bincount(
+        sitting[np.unique(judged, return_index=True)[1] // judged.shape[1]], minlength=len(size)
+    )
+    whole = (size >= texts[sitting]) | (size == np.bincount(prompt)[prompt])
+    whole &= (size <= _SMALL_SHARE * np.bincount(person)[person]) & (feedback.annotator != ANONYMOUS)
+    parts = np.where(whole[:, None], PADDING - 1 - sitting[:, None], judged)
+    return _cut(parts, person, generator)
 
 
-def _derived_from_votes(vote: np.ndarray, win: np.ndarray) -> bool:
-    """Whether pairs were made from agree and disagree votes: a text then recurs, always on one side."""
-    uses = np.bincount(vote.ravel())
-    wins = np.bincount(vote.ravel(), np.hstack([win, 1 - win]).ravel())
-    reused = uses > 1
-    one_sided = (wins == 0) | (wins == uses)
-    return bool(uses[reused].sum() > vote.size / 2 and one_sided[reused].mean() > 0.95)
+def _cut(parts: np.ndarray, stratum: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """Places for records [records, width] such that equal parts get equal places.
+
+    Each part follows the first of its records in a random order, so that many records stay in one piece.
+    """
+    parts = np.where(parts == PADDING, parts[:, :1], parts)
+    order = generator.permutation(len(parts))
+    _, first, index = np.unique(parts[order], return_index=True, return_inverse=True)
+    leader = order[first // parts.shape[1]]
+    places = np.empty(parts.shape)
+    places[order] = _spread(leader, stratum[leader], generator)[index].reshape(parts.shape)
+    return places
 
 
-def _spread(labels: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-    """Distinct labels in random order, evenly spaced over [0, 1)."""
-    distinct, index = np.unique(labels, return_inverse=True)
-    return ((generator.permutation(len(distinct)) + 0.5) / len(distinct))[index].reshape(labels.shape)
+def _spread(labels: np.ndarray, stratum: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """Each stratum's distinct labels in random order, evenly spaced over [0, 1): [n] twice -> [n]."""
+    _, first, index = np.unique(labels, return_index=True, return_inverse=True)
+    stratum, sizes = stratum[first], np.bincount(stratum[first])
+    rank = (
+        np.lexsort((generator.permutation(len(first)), stratum)).argsort() - (sizes.cumsum() - sizes)[stratum]
+    )
+    # Or those with few labels would all fall in the same folds.
+    offset = generator.random(len(sizes)) if len(sizes) > 1 else np.array([0.5])
+    return ((rank + offset[stratum]) / sizes[stratum])[index]

@@ -38,3 +38,10 @@ def measure(
         probability = head.win_probability(representation, items.to(device), lookup[annotator].to(device))
         observed = (probability, values[:, 0], annotator, prompt)  # type: ignore[assignment]
     metric.update(*(tensor.to(metric.device) for tensor in observed))
+
+
+def log_loss(head: Head, representation: Representation, feedback: Feedback, lookup: Tensor) -> float:
+    """On comparisons or rankings, on this rank alone. The arguments are `measure`'s."""
+    metric = metric_for(feedback, itemised=False, sync_on_compute=False)
+    measure(metric, head, representation, feedback, lookup)
+    return metric.compute()["log_loss"]

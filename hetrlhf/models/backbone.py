@@ -13,6 +13,7 @@ import xxhash
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from hetrlhf.feedback.identity import Keys
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models import pretrained, verify
 from hetrlhf.models.cache import StateCache
@@ -22,44 +23,61 @@ from hetrlhf.models.overlap import word_overlap
 from hetrlhf.models.packed_model import Job, PackedModel, fastest_dtype
 from hetrlhf.models.packing import Pack
 from hetrlhf.models.passes import Passes
-from hetrlhf.models.tokens import TextEncoder, Tokens, truncated_records
+from hetrlhf.models.sentence_model import SentenceModel, sentence_model
+from hetrlhf.models.tokens import ApartEncoder, TextEncoder, Tokens, truncated_records
 
 __all__ = ["Backbone", "BackboneConfig", "describe", "fastest_dtype"]
 
 logger = logging.getLogger(__name__)
 
 
-def describe(feedback: Feedback, features: Tensor) -> Representation:
-    """Put what the text itself says beside each item's `features` [items, width]."""
+def describe(feedback: Feedback, features: Tensor, prompt: Tensor | None = None) -> Representation:
+    """Put what the text itself says beside each item's `features` and its `prompt`'s, both [items, width]."""
+    keys = Keys.of(feedback)
     prompts = [xxhash.xxh3_64_intdigest(orjson.dumps(prompt)) for prompt in feedback.prompts]
     texts = [response.strip().encode() for response in feedback.responses]
-    keys = [xxhash.xxh3_64_intdigest(t, prompts[p]) for t, p in zip(texts, feedback.item_prompt, strict=True)]
+    exact = [
+        xxhash.xxh3_64_intdigest(t, prompts[p]) for t, p in zip(texts, feedback.item_prompt, strict=True)
+    ]
     return Representation(
         features,
         torch.tensor([len(response.strip()) for response in feedback.responses]).to(features),
-        torch.from_numpy(np.array(keys, np.uint64).view(np.int64)).to(features.device),
+        torch.from_numpy(keys.item),
         word_overlap(feedback).to(features),
-    )
+        prompt,
+        torch.from_numpy(keys.response),
+        torch.from_numpy(np.array(exact, np.uint64).view(np.int64)),
+    ).to(features.device)
 
 
 class Backbone(PackedModel):
     """The pretrained model under a reward's head."""
 
     def __init__(self, config: BackboneConfig) -> None:
-        model, tokenizer = pretrained.load_pretrained(config.name, trusted=config.trust_remote_code)
+        model, tokenizer = pretrained.load_pretrained(
+            config.name, False, config.trust_remote_code, config.revision, config.tokenizer
+        )
         super().__init__(model)
         causal = verify.is_causal(self.passes)
-        longest = pretrained.longest_input(self.model, tokenizer)
-        reads_prompt = (causal or config.frozen < 1) if config.read_prompt is None else config.read_prompt
-        self.config = config = replace(
-            config,
-            max_length=min(config.max_length, longest),
-            pooling=config.pooling or ("last" if causal and config.frozen < 1 else "mean"),
-            read_prompt=reads_prompt,
+        classifies = any(
+            name.endswith("ForSequenceClassification") for name in model.config.architectures or ()
         )
-        self.text = TextEncoder(
-            tokenizer, config.max_length, causal=causal, read_prompt=reads_prompt, cache_gb=config.cache_gb
+        own = (
+            None
+            if config.as_format_1
+            else sentence_model(model.name_or_path, config.revision, config.pooling)
         )
+        self.config = config = _settled(
+            config, own, causal, classifies, pretrained.longest_input(self.model, tokenizer)
+        )
+        shared: dict[str, Any] = {"cache_gb": config.cache_gb, "prefix": config.prefix}
+        if config.read_prompt == "apart":
+            self.text = ApartEncoder(tokenizer, config.max_length, **shared)
+        else:
+            shared |= {"read_prompt": config.read_prompt, "paired": not config.as_format_1}
+            self.text = TextEncoder(tokenizer, config.max_length, causal=causal, **shared)
+        if getattr(model.config, "type_vocab_size", 0) > self.text.response_segment:
+            self.passes.response_segment = self.text.response_segment
         self._arrange(causal, thinned=config.pooling == "last")
 
     def freeze(self) -> Self:
@@ -77,6 +95,23 @@ class Backbone(PackedModel):
 
     def forward(self, items: Sequence[Tokens], progress: bool = False) -> Tensor:
         """Each item's features: [items, width] float32."""
+        if not isinstance(self.text, ApartEncoder):
+            return self._features(items, progress)
+        pieces = [self.text.pieces(item.response) for item in items]
+        features = self._features([Tokens(b"", piece) for own in pieces for piece in own], progress)
+        if len(features) == len(items):
+            return features
+        shares = features.new_tensor([len(piece) / sum(map(len, own)) for own in pieces for piece in own])
+        lengths = torch.tensor(list(map(len, pieces)), device=features.device)
+        return torch.segment_reduce(features * shares[:, None], "sum", lengths=lengths)
+
+    def prompt_features(self, items: Sequence[Tokens], progress: bool = False) -> Tensor | None:
+        """Of each item's prompt, if it is read apart: [items, width] float32, on the CPU."""
+        if not isinstance(self.text, ApartEncoder):
+            return None
+        return self._features([Tokens(b"", item.prompt) for item in items], progress).cpu()
+
+    def _features(self, items: Sequence[Tokens], progress: bool) -> Tensor:
         device = self.model.device
         vectors = self.cache if self.fully_frozen else None
         found: dict[Any, Tensor] = vectors.get({item[:2] for item in items}) if vectors else {}
@@ -95,13 +130,40 @@ class Backbone(PackedModel):
         """A row for each item of `feedback`, on the CPU. `report` is told if texts were cut to length."""
         tokens = self.text.encode(feedback)
         if cut := truncated_records(feedback, tokens):
-            report(f"{cut:,} records have a text cut to {self.config.max_length:,} tokens.")
-        return describe(feedback, self(tokens, progress=True).cpu())
+            report(f"{cut:,} records have a text cut to {self.text.longest:,} tokens.")
+        return describe(
+            feedback, self(tokens, progress=True).cpu(), self.prompt_features(tokens, progress=True)
+        )
 
     def _pooled(self, passes: Passes, pack: Pack, trunk: Tensor | None) -> Tensor:
         spans = pack.response_spans
         if self.config.pooling == "last":
             spans = [slice(span.stop - 1, span.stop) for span in spans]
+        elif self.config.pooling == "first":  # of the input, where an encoder has its [CLS]
+            starts = [span.start for span in (spans if pack.packed else pack.spans)]
+            spans = [slice(start, start + 1) for start in starts]
         read = torch.cat([torch.arange(span.start, span.stop) for span in spans]).to(self.model.device)
         states = passes.top(pack, self.shortcuts, read, trunk, self.depth)
-        return torch.stack([part.mean(0) for part in states.split([s.stop - s.start for s in spans])])
+        pool = torch.amax if self.config.pooling == "max" else torch.mean
+        return torch.stack([pool(part, 0) for part in states.split([s.stop - s.start for s in spans])])
+
+
+def _settled(
+    config: BackboneConfig, own: SentenceModel | None, causal: bool, classifies: bool, longest: int
+) -> BackboneConfig:
+    """`config`, with all that it leaves to the model filled in."""
+    frozen = config.frozen == 1
+    reading: Any = config.read_prompt
+    if reading is None:
+        # A cross-encoder was trained to read the two together.
+        embeds = frozen and (own is not None or not (causal or (classifies and not config.as_format_1)))
+        reading = True if not embeds else False if config.as_format_1 else "apart"
+    # A model that trains can learn to read more than its makers gave it.
+    limit = own.max_length if own and frozen else None
+    return replace(
+        config,
+        max_length=min(config.max_length, longest, limit or longest),
+        pooling=own.pooling if own else config.pooling or ("last" if causal and not frozen else "mean"),
+        read_prompt=reading,
+        prefix=(own.prefix if own else "") if config.prefix is None else config.prefix,
+    )

@@ -7,22 +7,18 @@ import sqlite3
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
 
 import torch
 import xxhash
 from torch import Tensor
+
+from hetrlhf.files import cache_folder
 
 logger = logging.getLogger(__name__)
 
 _MAPPED_BYTES = 256 * 2**20  # mapped pages count as resident memory, so the mapping is bounded
 _MOST_RESERVED_BYTES = 10e9  # the last twentieth of a disk is left to the run, up to this much
 _TURN = threading.Lock()  # SQLite waits for a busy file by sleeping, which leaves a core idle
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hetrlhf"
-    return Path(os.environ.get("HETRLHF_CACHE") or default).expanduser()
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:

@@ -45,6 +45,12 @@ class ClusteredHead(Head):
     def weights(self) -> Tensor:
         return with_population(self.own, self.shares)
 
+    def basis_errors(self, representation: Representation) -> Tensor | None:
+        return self.source.basis_errors(representation)
+
+    def scale_errors(self) -> Tensor | None:
+        return self.source.scale_errors()
+
 
 @dataclass(frozen=True)
 class Clustering:
@@ -99,6 +105,8 @@ def fit_clusters(
 
     labels = annotator.bincount(minlength=annotators)
     assignment, history = alternate(log_likelihood().detach(), m_step, labels, rounds, soft)
+    # In float32, rounding stops L-BFGS short of the optimum, at a point that differs between machines.
+    free.data, basis = free.data.double(), basis.double()
     fit, shares = m_step(assignment, _LAST_M_STEP_ITERATIONS), assignment.mean(1)
 
     head = ClusteredHead(source, clusters)

@@ -1,11 +1,12 @@
 """The backbone's settings, apart from the backbone so that reading them loads no model library."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from hetrlhf.errors import InputError
 
 Precision = Literal["fp32", "bf16"]
+Pooling = Literal["first", "last", "max", "mean"]
 
 
 @dataclass
@@ -17,8 +18,11 @@ class BackboneConfig:
         frozen: the share of layers frozen, from the bottom; 1 is the paper's linear representation.
         lora_rank: train LoRA adapters of this rank in the unfrozen layers; 0 trains the layers themselves.
         max_length: the most tokens of a prompt and one response; the model's own limit also holds.
-        pooling: the response's last token or its mean; by default last if a causal model trains, else mean.
-        read_prompt: by default true, except on a fully frozen encoder, which embeds the response alone.
+        pooling: over the response's tokens. By default a sentence-transformers model's own; last if a causal
+            model trains; and otherwise mean.
+        read_prompt: true reads the response after its prompt, and false alone. apart, the default on a fully
+            frozen encoder other than a classifier, embeds each alone, and a long response in pieces.
+        prefix: text put before each input; by default a sentence-transformers model's own.
         pack: encode each prompt once for all of its responses.
         pass_tokens: the tokens in one forward pass; by default 1,024 on a CPU and 4,096 on a GPU.
         held_tokens: a prompt group keeps activations for this many tokens, and recomputes those beyond.
@@ -29,12 +33,15 @@ class BackboneConfig:
         revision: the branch, tag or commit of a hub model; by default its latest.
     """
 
+    as_format_1: ClassVar[bool] = False
+
     name: str = "HuggingFaceTB/SmolLM2-135M"
     frozen: float = 0.7
     lora_rank: int = 0
     max_length: int = 1024
-    pooling: Literal["last", "mean"] | None = None
-    read_prompt: bool | None = None
+    pooling: Pooling | None = None
+    read_prompt: bool | Literal["apart"] | None = None
+    prefix: str | None = None
     pack: bool = True
     pass_tokens: int | None = None
     held_tokens: int = 8192
@@ -47,7 +54,15 @@ class BackboneConfig:
     def __post_init__(self) -> None:
         if not 0 <= self.frozen <= 1:
             raise InputError(f"backbone.frozen is a share of the layers, from 0 to 1, not {self.frozen}")
+        if self.read_prompt == "apart" and self.frozen < 1:
+            raise InputError("backbone.read_prompt can be apart only if backbone.frozen is 1")
         least = {"lora_rank": 0, "max_length": 4, "pass_tokens": 0, "held_tokens": 0, "cache_gb": 0}
         for setting, limit in least.items():
             if (getattr(self, setting) or 0) < limit:
                 raise InputError(f"backbone.{setting} must be at least {limit}, not {getattr(self, setting)}")
+
+
+class Format1Backbone(BackboneConfig):
+    """Reads text as the runs of format 1 did: with no segment ids, and no sentence-transformers settings."""
+
+    as_format_1 = True

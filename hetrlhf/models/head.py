@@ -19,8 +19,11 @@ class Representation:
 
     features: Tensor  # [items, width] float32, from the backbone
     length: Tensor  # [items] float32, the response's characters
-    key: Tensor  # [items] int64, a hash of the prompt and the response
+    key: Tensor  # [items] int64, a hash of the canonical prompt and response
     overlap: Tensor | None = None  # [items, 4] float32, words shared with the prompt
+    prompt: Tensor | None = None  # [items, width] float32, where the backbone embeds the prompt apart
+    response_key: Tensor | None = None  # [items] int64, a hash of the canonical response alone
+    verbatim_key: Tensor | None = None  # [items] int64, by which heads of format 1 know their texts
 
     def __len__(self) -> int:
         return len(self.features)
@@ -58,6 +61,14 @@ class Head(nn.Module):
     def weights(self) -> Tensor:
         """[members + 1, k]; the last row is the population's."""
         raise NotImplementedError
+
+    def basis_errors(self, representation: Representation) -> Tensor | None:
+        """Posterior draws of the basis, less their mean: [draws, items, k]. None takes the basis as known."""
+        return None
+
+    def scale_errors(self) -> Tensor | None:
+        """The errors of the basis's first column, as far as other weights can mimic them: [draws, k]."""
+        return None
 
     def penalty(self) -> Tensor:
         """The negative log prior, to be set against the loss summed over all training records: []."""

@@ -1,7 +1,8 @@
 """Finding a member of a run by name."""
 
+import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from hetrlhf.errors import InputError
 
@@ -34,7 +35,23 @@ def find_member(name: str | None, members: Sequence[str], annotators: Mapping[st
     raise InputError(f"name one of the run's {len(members):,} members ({listed}) or an annotator{given}")
 
 
+def require_exact_ids(names: Iterable[str], known: Mapping[str, int]) -> None:
+    """Refuse an id that is a known one but for its case or spacing: it may be a slip, or another person."""
+    if strangers := [name for name in names if name not in known]:
+        folded = {_folded(name): name for name in known}
+        for name in strangers:
+            if _folded(name) in folded:
+                raise InputError(
+                    f"the run knows the annotator {folded[_folded(name)]!r}, and not {name!r}; write the "
+                    "id as it was in training, or give a new person an id that differs by more"
+                )
+
+
 def largest_member(annotators: Mapping[str, int]) -> int:
     """The member that serves most annotators; the first, in a tie or if there are none."""
     sizes = Counter(annotators.values())
     return max(sorted(sizes), key=sizes.__getitem__, default=0)
+
+
+def _folded(name: str) -> str:
+    return "".join(unicodedata.normalize("NFKC", name).casefold().split())

@@ -1,13 +1,14 @@
 """New annotators on a frozen representation (Alg 5): their heads, and what to ask them."""
 
-import copy
 import math
 from itertools import compress
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from hetrlhf.feedback.identity import trained_keys
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.bayesian import BayesianHead
 from hetrlhf.models.bayesian.groups import log_likelihoods
@@ -32,13 +33,14 @@ def logistic_basis(head: Head, representation: Representation) -> Tensor:
 
 def open_to_newcomers(model: RewardModel) -> RewardModel:
     """The same scores from a basis on which a newcomer can differ. A pooled Bayesian head has one column."""
+    model = _pooled_if_alike(model)
     head = model.head
     if model.member_kind != "population" or not isinstance(head, BayesianHead):
         return model
-    length, overlap, linear, _ = head.features.groups
+    length, overlap, linear, *_ = head.features.groups
     added = length + overlap + min(linear, _DISSENT_COMPONENTS)
-    wider = _copied(head)
-    for name in ("slope_variance", "effects", "text_variance", "means"):
+    wider = head.copy()
+    for name in ("slope_errors", "population_errors", "slope_variance", "effects", "text_variance", "means"):
         setattr(wider, name, pad(getattr(head, name), (0, added)))
     wider.slopes = torch.cat([head.slopes, torch.eye(head.features.size, added)], 1)
     certain = _CERTAIN * torch.eye(added)
@@ -74,6 +76,13 @@ def with_newcomers(model: RewardModel, representation: Representation, feedback:
 
     A newcomer to a pooled run shares its one member, unless their labels show that they differ.
     """
+    adapted = _joined(_pooled_if_alike(model), representation, feedback)
+    if model.trained is not None:
+        adapted.trained = np.union1d(model.trained, trained_keys(feedback))
+    return adapted
+
+
+def _joined(model: RewardModel, representation: Representation, feedback: Feedback) -> RewardModel:
     names, pairs, opened = feedback.annotators, Pairs.of(feedback), open_to_newcomers(model)
     basis = logistic_basis(opened.head, representation)
     clusters = model.clusters
@@ -114,11 +123,14 @@ def _summarised_as(original: RewardModel, model: RewardModel) -> RewardModel:
     return model
 
 
-def _copied(head: BayesianHead) -> BayesianHead:
-    """A head that shares every tensor until one is replaced."""
-    copied = copy.copy(head)
-    copied._buffers = dict(head._buffers)
-    return copied
+def _pooled_if_alike(model: RewardModel) -> RewardModel:
+    """A personal run whose members all have the pooled reward, as the pooled run that it is."""
+    head = model.head
+    if model.member_kind != "annotator" or not isinstance(head, BayesianHead) or head.rank:
+        return model
+    return _summarised_as(
+        model, RewardModel.pooled(model.backbone, head.shared_by(1), list(model.annotators))
+    )
 
 
 def _likeliest_clusters(
@@ -136,7 +148,7 @@ def _likeliest_clusters(
 def _appended(head: Head, weights: Tensor, covariances: Tensor) -> Head:
     """The head with more members; the population stays as it was."""
     if isinstance(head, BayesianHead):
-        extended = _copied(head)
+        extended = head.copy()
         extended.means = torch.cat([head.means[:POPULATION], weights, head.means[POPULATION:]])
         extended.covariances = torch.cat(
             [head.covariances[:POPULATION], covariances, head.covariances[POPULATION:]]

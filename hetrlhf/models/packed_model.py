@@ -42,6 +42,8 @@ class PackedModel(nn.Module):
 
     config: BackboneConfig
     text: TextEncoder
+    revision: str | None
+    """The hub commit that the weights came from."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -54,6 +56,7 @@ class PackedModel(nn.Module):
     def _arrange(self, causal: bool, thinned: bool, adapters: int = 1) -> None:
         """Freeze as `config` says, and find the shortcuts that are exact."""
         config = self.config
+        self.revision = pretrained.hub_commit(self.model.name_or_path, config.revision)
         self.depth = pretrained.freeze(
             self.model, self.passes.layers, config.frozen, config.lora_rank, adapters
         )
@@ -152,7 +155,8 @@ class PackedModel(nn.Module):
             return None
         architecture = {k: v for k, v in self.model.config.to_dict().items() if k != "_name_or_path"}
         versions = (transformers.__version__, torch.__version__)
-        digest = xxhash.xxh3_128(repr((stored, self.passes.dtype, architecture, versions)).encode())
+        how = (stored, self.passes.dtype, self.passes.response_segment)
+        digest = xxhash.xxh3_128(repr((how, architecture, versions)).encode())
         for weight in weights:
             digest.update(raw_bytes(weight))
         return StateCache(digest.hexdigest(), dtype, self.config.cache_gb * 1e9)

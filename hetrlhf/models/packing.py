@@ -74,6 +74,11 @@ class Pack:
         """[rows, length]; each response restarts where its prompt ends."""
         return self._filled([count(context) + np.arange(count(tokens)) for context, tokens in self.segments])
 
+    def segment_ids(self, of_response: int) -> Tensor:
+        """[rows, length], for rows that are not packed: 0 on a prompt, and `of_response` on its response."""
+        sizes = [(count(item.prompt), count(item.response)) for item in self.items]
+        return self._filled([np.repeat([0, of_response], size) for size in sizes])
+
     def padding_mask(self) -> Tensor:
         """[rows, length]: 1 at tokens and 0 at padding."""
         return self._filled([1] * len(self.segments))

@@ -63,6 +63,8 @@ class Passes:
         self.model = model
         self.layers = find_layers(model)
         self.dtype = torch.float32
+        self.response_segment = 0
+        """The token type that the model was trained to see on the second text of a pair."""
         self.recomputes = False
         """Whether a layer keeps only its input, and runs again in the backward pass."""
         self.gate: Callable[[range, Callable[[], Any]], Any] | None = None
@@ -134,6 +136,8 @@ class Passes:
             }
         else:
             inputs["attention_mask"] = pack.padding_mask().to(device)
+            if self.response_segment:
+                inputs["token_type_ids"] = pack.segment_ids(self.response_segment).to(device)
         if pack.packed and shortcuts.tiled and not route.backend:
             route = route._replace(backend=attention.NAME)
         with nullcontext() if self.gate else fast_products(device, self.dtype):

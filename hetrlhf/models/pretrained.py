@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from torch import nn
 
 from hetrlhf.errors import InputError
@@ -16,26 +17,41 @@ from hetrlhf.errors import InputError
 _ADAPTER = "member"
 
 
-def load_pretrained(name: str, language_head: bool = False, trusted: bool = False) -> tuple[Any, Any]:
+def load_pretrained(
+    name: str,
+    language_head: bool = False,
+    trusted: bool = False,
+    revision: str | None = None,
+    tokenizer_name: str | None = None,
+) -> tuple[Any, Any]:
     """The model in float32 with dropout off, and its tokenizer. Unless `trusted`, no code comes with them."""
     loader = transformers.AutoModelForCausalLM if language_head else transformers.AutoModel
     try:
         with _quiet():
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusted)
+            config = transformers.AutoConfig.from_pretrained(
+                name, trust_remote_code=trusted, revision=revision
+            )
             _require_supported(config)
             _make_repeatable(config)
             model, loading = loader.from_pretrained(
                 name,
                 config=config,
+                revision=revision,
                 dtype=torch.float32,
                 trust_remote_code=trusted,
                 output_loading_info=True,
                 use_kernels=False,  # or a GPU would download code, and swap it in after the start-up check
             )
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trusted)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                tokenizer_name or name,
+                trust_remote_code=trusted,
+                revision=None if tokenizer_name else revision,
+            )
             # Given no files, transformers makes a tokenizer that knows no word.
             if tokenizer.vocab_size <= len(tokenizer.all_special_ids) + 1:
-                raise ValueError("its tokenizer's files are missing")
+                raise ValueError(
+                    "its tokenizer's files are missing; backbone.tokenizer can name another model's"
+                )
             if getattr(model, "peft_config", None):
                 raise ValueError("it comes with a peft adapter; merge that in, and name the merged folder")
     except Exception as error:  # the hub, safetensors and tokenizers each raise their own kinds
@@ -58,6 +74,12 @@ def load_pretrained(name: str, language_head: bool = False, trusted: bool = Fals
         stops = model.generation_config.eos_token_id
         model.generation_config = transformers.GenerationConfig(eos_token_id=stops)
     return model, tokenizer
+
+
+def hub_commit(name: str, revision: str | None) -> str | None:
+    """The commit that a hub name, just loaded, stands for; None for a folder."""
+    cached = None if Path(name).is_dir() else try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(cached).parent.name if isinstance(cached, str) else None
 
 
 def longest_input(model: Any, tokenizer: Any) -> int:

@@ -16,7 +16,7 @@ _LANES = 16  # a product takes as long as one with this many columns
 def fast_linear(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear`, on a CPU: [..., inputs], [outputs, inputs], [outputs] -> [..., outputs]."""
     plain = states.dtype == weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    if not plain or states.numel() * max(len(weight), _LANES) < _FEWEST_OPERATIONS:
+    if not plain or not len(weight) or states.numel() * max(len(weight), _LANES) < _FEWEST_OPERATIONS:
         return linear(states, weight, bias)
     # A 1 x 1 convolution is the public way to oneDNN that copies nothing. Its dilation changes no number,
     # but without one a single thread takes torch's own kernel.

@@ -1,5 +1,6 @@
 """A trained reward model: a backbone, a head, and who the head's members are."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
@@ -7,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.cells import identifier
+from hetrlhf.feedback.identity import trained_keys
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import PADDING, Feedback
 from hetrlhf.functional.aggregation import member_shares
@@ -16,7 +20,9 @@ from hetrlhf.models.backbone import Backbone
 from hetrlhf.models.bayesian import BayesianHead
 from hetrlhf.models.evidence import Curvature, Evidence
 from hetrlhf.models.head import POPULATION, Head, Representation
-from hetrlhf.models.members import EVERYONE, find_member
+from hetrlhf.models.members import EVERYONE, find_member, require_exact_ids
+
+logger = logging.getLogger(__name__)
 
 MemberKind = Literal["population", "annotator", "cluster", "axis"]
 
@@ -35,6 +41,8 @@ class RewardModel(nn.Module):
     """[k], the basis averaged over the responses of the training records."""
     curvature: Curvature | None = None
     """What confidence sets need, unless the head has a posterior of its own."""
+    trained: np.ndarray | None = None
+    """Hashes of the training records, if they were kept."""
 
     def __init__(
         self,
@@ -97,6 +105,11 @@ class RewardModel(nn.Module):
             counts = counts.clamp(min=1)  # an adapted pooled run's first member may have no named annotator
         return counts / counts.sum()
 
+    @property
+    def summarised(self) -> bool:
+        """Whether `summarise` has given the members their anchors."""
+        return self.trained is not None or bool(self.mean_basis.any())
+
     def anchors(self) -> Tensor:
         """Each member's mean reward over the training responses: [members]."""
         return self.head.weights()[:POPULATION] @ self.mean_basis
@@ -113,12 +126,18 @@ class RewardModel(nn.Module):
         `weights` [members] replaces `member_weights`. Unless `anchored`, each member's arbitrary offset
         decides how much it counts; only rated axes have offsets that mean something.
         """
+        if anchored and len(self.members) > 1 and not self.summarised:
+            raise InputError(
+                "this model has no anchors, without which its members' rewards cannot be aggregated; call "
+                "its `summarise` on the training records before saving it"
+            )
         shares = member_shares(self.member_weights() if weights is None else weights, self.anchors())
         return AggregatedReward(self, checked_alpha(alpha), shares, anchored)
 
     def unseen_rows(self, feedback: Feedback) -> int:
-        """How many input rows name an annotator who was not in training."""
-        unseen = np.array([*(name not in self.annotators for name in feedback.annotators), False])
+        """How many input rows name an annotator who was not in training, or none where that matters."""
+        personal = self.member_kind in ("annotator", "cluster")
+        unseen = np.array([*(name not in self.annotators for name in feedback.annotators), personal])
         rows = feedback.rows[unseen[feedback.annotator]]
         return len(np.unique(rows[rows != PADDING]))
 
@@ -131,9 +150,11 @@ class RewardModel(nn.Module):
         # In float64, so that a constant column's mean is exact and anchoring cancels an offset of any size.
         parts = zip(uses.split(4096), self.head.basis(representation).split(4096), strict=True)
         self.mean_basis.copy_(sum(count.double() @ basis.double() for count, basis in parts) / uses.sum())
-        self.curvature = (
-            None if isinstance(self.head, BayesianHead) else self._curvature(representation, training)
-        )
+        self.trained = trained_keys(training)
+        # A likelihood of the user's own has no curvature that is known here.
+        understood = training.kind != "ratings" or self.member_kind == "axis"
+        wanted = understood and not isinstance(self.head, BayesianHead)
+        self.curvature = self._curvature(representation, training) if wanted else None
 
     @torch.no_grad()
     def summarise_added(self, representation: Representation, records: Feedback) -> None:
@@ -147,8 +168,13 @@ class RewardModel(nn.Module):
 
         `prompt` is text or a list of chat messages.
         """
+        member = POPULATION
+        if annotator is not None:
+            require_exact_ids([name := identifier(annotator) or ""], self.annotators)
+            member = self.annotators.get(name, POPULATION)
+            if name not in self.annotators and len(self.members) > 1:
+                logger.warning(f"{name!r} was not in training, and gets the population's reward.")
         representation, items = self.represent(prompt, responses)
-        member = POPULATION if annotator is None else self.annotators.get(str(annotator), POPULATION)
         return self.head(representation, items, torch.tensor(member))
 
     @torch.no_grad()

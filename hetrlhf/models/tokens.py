@@ -21,6 +21,9 @@ from hetrlhf.models.cache import StateCache
 TOKEN_BYTES = 4
 _CHARACTERS_A_CALL = 1_000_000
 _PROMPT_CUTS = 8
+MAX_PIECES = 64
+_TOPIC_TOKENS = 128  # of a prompt that is embedded apart
+_NUMBER = re.compile(r"\d+")
 _TEMPLATE_DATE = datetime(2025, 1, 1)
 
 
@@ -53,8 +56,9 @@ def truncated_records(feedback: Feedback, tokens: list[Tokens]) -> int:
 class TextEncoder:
     """Tokenises a prompt and a response apart, so that no token straddles the two.
 
-    A causal model reads `[BOS] prompt | response`; an encoder reads `[CLS] prompt [SEP] | response [SEP]`
-    or, without the prompt, `[CLS] response [SEP]`. Special-token strings in the text stay text.
+    A causal model reads `[BOS] prompt | response`; an encoder reads its tokenizer's own pair, such as
+    `[CLS] prompt [SEP] | response [SEP]`, or without the prompt `[CLS] response [SEP]`. Special-token strings
+    in the text stay text.
 
     No EOS follows the response: a base model's state there is about the next document. On SmolLM2, two
     summaries of a post differ 25 times less at EOS than at their last token. An empty response is EOS alone.
@@ -63,10 +67,20 @@ class TextEncoder:
     """
 
     def __init__(
-        self, tokenizer: Any, max_length: int, *, causal: bool, read_prompt: bool, cache_gb: float = 0
+        self,
+        tokenizer: Any,
+        max_length: int,
+        *,
+        causal: bool,
+        read_prompt: bool,
+        cache_gb: float = 0,
+        prefix: str = "",
+        paired: bool = True,
     ) -> None:
         self.tokenizer, self.max_length, self.cache_gb = tokenizer, max_length, cache_gb
-        self.causal, self.read_prompt = causal, read_prompt
+        self.longest = max_length
+        """The most tokens of an item that are read."""
+        self.causal, self.read_prompt, self.prefix = causal, read_prompt, prefix
         sample = tokenizer("a", return_special_tokens_mask=True)
         ordinary = np.flatnonzero(np.array(sample["special_tokens_mask"]) == 0)
         self._start = to_bytes(sample["input_ids"][: ordinary[0]])
@@ -74,6 +88,12 @@ class TextEncoder:
         self._empty = to_bytes([tokenizer.eos_token_id or 0])
         if causal:
             self._end = b""
+        self._between, self.response_segment = self._end, 0
+        if read_prompt and paired and not causal:
+            pair = tokenizer("a", "a", return_special_tokens_mask=True)
+            second = np.flatnonzero(np.array(pair["special_tokens_mask"]) == 0)[len(ordinary)]
+            self._between = to_bytes(pair["input_ids"][ordinary[-1] + 1 : second])
+            self.response_segment = pair["token_type_ids"][second] if "token_type_ids" in pair else 0
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
 
@@ -82,7 +102,8 @@ class TextEncoder:
         prompts = self.prompts(feedback.prompts) if self.read_prompt else [b""] * len(feedback.prompts)
         start = b"" if self.read_prompt else self._start
         room = (self.max_length - count(start + self._end)) * TOKEN_BYTES
-        responses = self._tokenize(feedback.responses, special_as_text=True)
+        texts = feedback.responses if self.read_prompt else self._prefixed(feedback.responses)
+        responses = self._tokenize(texts, special_as_text=True)
         return [
             self._fit(
                 prompts[prompt], (start + response[:room] + self._end) or self._empty, len(response) > room
@@ -97,8 +118,17 @@ class TextEncoder:
         pairs = list(zip(prompts, templated, strict=True))
         # A template writes its own BOS and its own special tokens.
         chats = self._tokenize([self._chat(p) for p, chat in pairs if chat], special_as_text=False)
-        texts = self._tokenize([_as_text(p) for p, chat in pairs if not chat], special_as_text=True)
-        return [next(chats) if chat else self._start + next(texts) + self._end for chat in templated]
+        plain = self._prefixed([_as_text(p) for p, chat in pairs if not chat])
+        texts = self._tokenize(plain, special_as_text=True)
+        return [next(chats) if chat else self._start + next(texts) + self._between for chat in templated]
+
+    def unknown_share(self, texts: list[str]) -> float:
+        """The mean share of a text's tokens that are the tokenizer's unknown one."""
+        tokens = [to_ids(ids) for ids in self._tokenize(texts, special_as_text=True) if ids]
+        return sum(float(np.mean(ids == self.tokenizer.unk_token_id)) for ids in tokens) / max(len(tokens), 1)
+
+    def _prefixed(self, texts: list[str]) -> list[str]:
+        return [self.prefix + text for text in texts] if self.prefix else texts
 
     def _fit(self, prompt: bytes, response: bytes, response_cut: bool) -> Tokens:
         room = self.max_length - count(response)
@@ -107,9 +137,7 @@ class TextEncoder:
         # Few distinct lengths, so that a long prompt's responses still share it.
         step = max(self.max_length // _PROMPT_CUTS, 1)
         room = room // step * step or room
-        # The middle goes: the start holds BOS and the instructions, and the end holds the question.
-        head, tail = (room + 1) // 2 * TOKEN_BYTES, room // 2 * TOKEN_BYTES
-        return Tokens(prompt[:head] + prompt[len(prompt) - tail :], response, True)
+        return Tokens(_ends(prompt, room), response, True)
 
     def _chat(self, messages: Any) -> str:
         def defuse(text: str) -> str:
@@ -153,6 +181,49 @@ class TextEncoder:
         definition["by"] = [type(self.tokenizer).__name__, *map(version, ("tokenizers", "transformers"))]
         name = xxhash.xxh3_128_hexdigest(orjson.dumps(definition))
         return StateCache(f"tokens-{name}", torch.int32, self.cache_gb * 1e9)
+
+
+class ApartEncoder(TextEncoder):
+    """For a sentence encoder: a prompt and a response are each an input of its own.
+
+    A response may be many times `max_length`, and is then embedded in `pieces`.
+    """
+
+    def __init__(self, tokenizer: Any, max_length: int, cache_gb: float = 0, prefix: str = "") -> None:
+        super().__init__(
+            tokenizer, max_length, causal=False, read_prompt=False, cache_gb=cache_gb, prefix=prefix
+        )
+        self._room = max_length - count(self._start + self._end)
+        self.longest = MAX_PIECES * self._room
+
+    def encode(self, feedback: Feedback) -> list[Tokens]:
+        said = [p if isinstance(p, str) else "\n".join(content for _, content in p) for p in feedback.prompts]
+        # A serial number would pass for a topic, and might tell whose row it is.
+        said = self._prefixed([_NUMBER.sub("0", text) for text in said])
+        room = min(self._room, _TOPIC_TOKENS)
+        prompts = [self._framed(ids, room) for ids in self._tokenize(said, special_as_text=True)]
+        responses = self._tokenize(self._prefixed(feedback.responses), special_as_text=True)
+        return [
+            Tokens(prompts[prompt], self._framed(response, self.longest), count(response) > self.longest)
+            for prompt, response in zip(feedback.item_prompt.tolist(), responses, strict=True)
+        ]
+
+    def pieces(self, text: bytes) -> list[bytes]:
+        """Inputs that fit. Cuts are at fixed places, so what two texts begin with is embedded alike."""
+        if count(text) <= self.max_length:
+            return [text]
+        inner, size = text[len(self._start) : len(text) - len(self._end)], self._room * TOKEN_BYTES
+        return [self._start + inner[at : at + size] + self._end for at in range(0, len(inner), size)]
+
+    def _framed(self, text: bytes, most: int) -> bytes:
+        return (self._start + _ends(text, most) + self._end) or self._empty
+
+
+def _ends(text: bytes, room: int) -> bytes:
+    """At most `room` tokens. The middle goes: a prompt starts with instructions and ends with a question."""
+    if count(text) <= room:
+        return text
+    return text[: (room + 1) // 2 * TOKEN_BYTES] + text[len(text) - room // 2 * TOKEN_BYTES :]
 
 
 def undated(template: str) -> str:

@@ -31,14 +31,23 @@ def by_chunks(function: Callable[[Tensor], Tensor], rows: Tensor, floats_a_row: 
 def member_ellipsoid(
     model: "RewardModel", member: int, level: float, bound: float | None = None
 ) -> Ellipsoid:
-    """The default confidence set of one member's weights, taking the basis as known."""
+    """The default confidence set of one member's weights.
+
+    A learned basis may be mostly noise, so the error of its first column counts as error of the weights.
+    """
     head, weights = model.head, model.head.weights()[member]
     if isinstance(head, BayesianHead):
         precision = head.weight_covariances()[member].double().inverse()
-        return Ellipsoid.from_matrix(weights, precision, calibrated_radius(len(weights), level), bound)
-    curvature = _curvature(model)
-    radius = calibrated_radius(len(weights), level, int(curvature.labels[member]))
-    return curvature.ellipsoid(member, radius, bound)
+        found = Ellipsoid.from_matrix(weights, precision, calibrated_radius(len(weights), level), bound)
+    else:
+        curvature = _curvature(model)
+        radius = calibrated_radius(len(weights), level, int(curvature.labels[member]))
+        found = curvature.ellipsoid(member, radius, bound)
+    if (errors := head.scale_errors()) is None:
+        return found
+    errors = errors * found.centre[0]
+    covariance = found.matrix().inverse() + errors.T @ errors / len(errors)
+    return Ellipsoid.from_matrix(found.centre, covariance.inverse(), found.radius, bound)
 
 
 @torch.no_grad()

@@ -44,12 +44,17 @@ class FeatureBank(TokenBank):
 
     def __init__(self, backbone: Backbone, feedback: Feedback) -> None:
         super().__init__(backbone, feedback)
-        self.stored = describe(feedback, torch.zeros(len(self.tokens), backbone.width))
+        features = torch.zeros(len(self.tokens), backbone.width)
+        apart = backbone.config.read_prompt == "apart"
+        self.stored = describe(feedback, features, features.clone() if apart else None)
         self.stamp = torch.full((len(self.tokens),), NEVER)
 
     def encode(self, items: np.ndarray, step: int, progress: bool = False) -> Representation:
         """Run the backbone on `items` [n], with gradients if they are on; the result is on its device."""
-        features = self.backbone([self.tokens[item] for item in items], progress)
+        tokens = [self.tokens[item] for item in items]
+        features = self.backbone(tokens, progress)
+        if self.stored.prompt is not None:
+            self.stored.prompt[items] = self.backbone.prompt_features(tokens, progress)  # type: ignore[assignment]
         self.stored.features[items], self.stamp[items] = features.detach().cpu(), step
         return replace(self.stored[items].to(features.device), features=features)
 
@@ -76,5 +81,9 @@ class FeatureBank(TokenBank):
         for some in np.split(items, range(_SHARED_ROWS, len(items), _SHARED_ROWS)) if ranks > 1 else ():
             claim = self.stamp[some] * ranks + rank
             best = over_ranks(claim, "max", strategy)
-            own = torch.where((claim == best)[:, None], self.stored.features[some], 0)
-            self.stored.features[some], self.stamp[some] = over_ranks(own, "sum", strategy), best // ranks
+            for table in (self.stored.features, self.stored.prompt):
+                if table is not None:
+                    table[some] = over_ranks(
+                        torch.where((claim == best)[:, None], table[some], 0), "sum", strategy
+                    )
+            self.stamp[some] = best // ranks

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hetrlhf.data.datamodule import FeedbackDataModule
 from hetrlhf.data.loader import Batch
-from hetrlhf.feedback.records import TRAIN, Feedback, Kind
-from hetrlhf.metrics.measure import measure, metric_for
+from hetrlhf.feedback.records import TRAIN, VALIDATION, Feedback, Kind
+from hetrlhf.metrics.measure import log_loss, measure, metric_for
 from hetrlhf.models.backbone import Backbone, BackboneConfig
 from hetrlhf.models.head import Representation
 from hetrlhf.models.objective import preference_loss
@@ -38,6 +38,8 @@ class RewardModule(FeedbackModule):
         self, backbone: BackboneConfig | None = None, optimizer: OptimizerConfig | None = None
     ) -> None:
         super().__init__(backbone, optimizer)
+        self.choice: dict[str, Any] = {}
+        """Where there were `rivals`: the name of the head `kept`, and each one's `validation_log_loss`."""
         self._stamp = 0  # counts the times that the backbone's weights have changed
         self._finished: list[RewardModel] = []  # in a list, to keep it out of checkpoints
 
@@ -48,6 +50,15 @@ class RewardModule(FeedbackModule):
     def finish(self, working: RewardModel, representation: Representation, training: Feedback) -> RewardModel:
         """The model to keep. `working` has a copy of the trained head, on the CPU."""
         raise NotImplementedError
+
+    def rivals(
+        self, working: RewardModel, representation: Representation, training: Feedback
+    ) -> dict[str, RewardModel]:
+        """If `has_rivals`: models by name, to replace `finish`'s if the validation rows favour one."""
+        raise NotImplementedError
+
+    def has_rivals(self) -> bool:
+        return False
 
     def needs_final_features(self) -> bool:
         """Whether to encode the training texts again with the final weights, for `finish` and the anchors."""
@@ -79,17 +90,24 @@ class RewardModule(FeedbackModule):
         """The finished model, as `hetrlhf.load` will give it."""
         if not self._finished:
             representation, training = self.training_features(fresh=self.needs_final_features())
+            held, judged = self.data.feedback.part(VALIDATION), None
+            if self.has_rivals() and len(held.pairs()):
+                judged = self.features_of(held), held.compact()
             # One rank fits it for all, so that they cannot disagree on a head or a cluster.
-            model: Any = self._finish(representation, training) if self.trainer.is_global_zero else None
+            model: Any = (
+                self._finish(representation, training, judged) if self.trainer.is_global_zero else None
+            )
             if self.trainer.world_size > 1:
                 if model is not None:
                     del model.backbone
-                model = self.trainer.strategy.broadcast(model)
+                model, self.choice = self.trainer.strategy.broadcast((model, self.choice))
                 model.backbone = self.backbone
             self._finished, self._finished_lookup = [model], model.member_lookup(self.data.feedback)
         return self._finished[0]
 
-    def _finish(self, representation: Representation, training: Feedback) -> RewardModel:
+    def _finish(
+        self, representation: Representation, training: Feedback, held: tuple[Representation, Feedback] | None
+    ) -> RewardModel:
         working = self.working
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
             head = copy.deepcopy(working.head).cpu()
@@ -97,6 +115,14 @@ class RewardModule(FeedbackModule):
                 working.backbone, head, working.member_kind, working.members, working.annotators
             )
             model = self.finish(copied, representation, training)
+            if held:
+                models = {"personal": model} | self.rivals(copied, representation, training)
+                losses = {
+                    name: log_loss(each.head, *held, each.member_lookup(held[1]))
+                    for name, each in models.items()
+                }
+                self.choice = {"kept": min(losses, key=losses.__getitem__), "validation_log_loss": losses}
+                model = models[self.choice["kept"]]
             model.summarise(representation, training)
         return model
 
@@ -190,6 +216,8 @@ class RewardModule(FeedbackModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
+        if saved := checkpoint.get(type(self.data).__qualname__):
+            self.data.load_state_dict(saved)  # Lightning would check the rows only after they are used here
         self._trained[self.data.feedback.split == TRAIN] = checkpoint["trained_records"]
         self._finished.clear()
         self.bank.forget()

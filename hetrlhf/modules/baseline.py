@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from hetrlhf.data.datamodule import run_seed
 from hetrlhf.feedback.records import SPLIT_NAMES
 from hetrlhf.metrics.measure import measure, metric_for
 from hetrlhf.models.bayesian import fit_bayesian_head
@@ -19,7 +20,7 @@ def pooled_baseline(module: RewardModule) -> dict[str, dict[str, Any]]:
     }
     if not parts or module.reward_model.member_kind not in ("annotator", "cluster"):
         return {}
-    head = fit_bayesian_head(*module.training_features(fresh=True), rank=0)
+    head = fit_bayesian_head(*module.training_features(fresh=True), rank=0, seed=run_seed())
     results = {}
     for name, part in parts.items():
         representation, part = module.features_of(part), part.compact()

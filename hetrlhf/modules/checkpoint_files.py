@@ -74,6 +74,12 @@ def write_sharded(checkpoint: dict[str, Any], path: Path, trainer: Trainer) -> N
         _remove_shards(path, kept=folder)
 
 
+def began_in_format_1(path: Path) -> bool:
+    """Whether this checkpoint's run has to go on splitting rows and reading text as format 1 did."""
+    stored = _read(path)
+    return isinstance(stored, dict) and stored.get("began_in_format", stored.get("format_version")) == 1
+
+
 def read(path: Path, weights_only: bool | None, in_pieces: bool) -> dict[str, Any]:
     """Weights and optimiser state come as whole tensors, or as `Pieces`."""
     stored = _read(path, weights_only is not False)

@@ -47,9 +47,11 @@ def require_same_sources(sources: dict[str, str], checkpoint: dict[str, Any]) ->
     """A checkpoint of format 1 has no digests to compare."""
     for source, digest in checkpoint.get("sources", {}).items():
         if sources.get(source) != digest:
+            commit = checkpoint.get("revision") if source.startswith("the backbone") else None
             raise InputError(
                 f"cannot resume: {source} have changed since the checkpoint was written; put back what the "
-                "run began with, or start a new run in another folder"
+                f"run began with{f' (--model.backbone.revision {commit})' if commit else ''}, or start a new "
+                "run in another folder"
             )
 
 

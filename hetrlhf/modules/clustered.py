@@ -13,7 +13,7 @@ from hetrlhf.models.reward import RewardModel
 from hetrlhf.modules.reporting import log_clustering
 from hetrlhf.modules.shared import SharedReward
 from hetrlhf.runs.folder import load
-from hetrlhf.runs.manifest import read_manifest
+from hetrlhf.runs.manifest import read_manifest, run_digest
 
 
 class ClusteredReward(SharedReward):
@@ -49,10 +49,14 @@ class ClusteredReward(SharedReward):
         if self.shared_run and read_manifest(self.shared_run).get("member_kind") != "annotator":
             raise InputError(f"{self.shared_run}: not a shared run: it has no head for each annotator")
 
+    def has_rivals(self) -> bool:
+        return False  # clusters were asked for
+
     def load_backbone(self) -> Backbone:
         if not self.shared_run:
             return super().load_backbone()
         shared = load(self.shared_run, "fp32", "cpu", self.backbone_config.trust_remote_code)
+        self.sources["the shared run's files"] = run_digest(self.shared_run)
         self._source = [shared.head]  # in a list, so that it stays on the CPU and out of checkpoints
         return shared.backbone.freeze()
 

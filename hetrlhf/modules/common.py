@@ -115,9 +115,7 @@ class FeedbackModule(StepInParts):
         """Leave out the training records that tokenising made pointless, and count the rest."""
         truncated = truncated_records(data.feedback.part(TRAIN), bank.tokens)
         if truncated:
-            logger.info(
-                f"{truncated:,} training records are cut to {bank.backbone.config.max_length:,} tokens."
-            )
+            logger.info(f"{truncated:,} training records are cut to {bank.backbone.text.longest:,} tokens.")
         identical: np.ndarray = identical_as_encoded(data.feedback, bank.tokens) & (
             data.feedback.split == TRAIN
         )
@@ -196,7 +194,8 @@ class FeedbackModule(StepInParts):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.require_finite_weights(self)
         checkpoint["format_version"] = FORMAT_VERSION
-        checkpoint["sources"] = self.sources
+        checkpoint["began_in_format"] = 1 if self.data.as_format_1 else FORMAT_VERSION
+        checkpoint["sources"], checkpoint["revision"] = self.sources, self.backbone.revision
         checkpoints.leave_out_frozen(self, checkpoint)
         checkpoints.settle_position(self, checkpoint)
 

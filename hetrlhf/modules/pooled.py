@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from hetrlhf.data.datamodule import run_seed
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.functional.likelihoods import Link
@@ -56,7 +57,7 @@ class PooledReward(RewardModule):
             estimator == "bayesian" if estimator else not needs_plain and self.shrinks_by_default()
         )
         self.link, self.projection, self.bound, self.ridge = link, projection, bound, ridge
-        self.solver = solver
+        self.estimator, self.solver = estimator, solver
 
     def solves_head(self) -> bool:
         return super().solves_head() and self.solver == "exact"
@@ -87,7 +88,7 @@ class PooledReward(RewardModule):
         return LinearHead(backbone.width, members, self.projection, self.bound, self.link, self.ridge)
 
     def bayesian_head(self, representation: Representation, training: Feedback) -> Head:
-        return fit_bayesian_head(representation, training, rank=0)
+        return fit_bayesian_head(representation, training, rank=0, seed=run_seed())
 
     def with_members(self, backbone: Backbone, head: Head, training: Feedback) -> RewardModel:
         return RewardModel.pooled(backbone, head, training.annotators)

@@ -1,5 +1,6 @@
 """A head for each annotator on a shared representation (Alg 1)."""
 
+from hetrlhf.data.datamodule import run_seed
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import ANONYMOUS, TRAIN, Feedback
 from hetrlhf.models.backbone import Backbone
@@ -35,8 +36,23 @@ class SharedReward(PooledReward):
             head = self.plain_head(backbone, members)
         return self.with_members(backbone, head, training)
 
+    def has_rivals(self) -> bool:
+        return self.bayesian and self.estimator is None
+
+    def rivals(
+        self, working: RewardModel, representation: Representation, training: Feedback
+    ) -> dict[str, RewardModel]:
+        """One reward for everyone, and the head that trained with the backbone, which callbacks watched."""
+        pooled = fit_bayesian_head(representation, training, rank=0, seed=run_seed())
+        found = {
+            "pooled": self.with_members(
+                working.backbone, pooled.shared_by(len(training.annotators)), training
+            )
+        }
+        return found if self.solves_head() else found | {"trained": working}
+
     def bayesian_head(self, representation: Representation, training: Feedback) -> Head:
-        return fit_bayesian_head(representation, training)
+        return fit_bayesian_head(representation, training, seed=run_seed())
 
     def with_members(self, backbone: Backbone, head: Head, training: Feedback) -> RewardModel:
         return RewardModel.personal(backbone, head, training.annotators)

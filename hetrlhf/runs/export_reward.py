@@ -46,6 +46,8 @@ def require_expressible(manifest: dict[str, Any]) -> None:
         obstacles["it averages over the response's tokens"] = (
             "--model.backbone.pooling last on a causal model"
         )
+    if manifest["backbone"].get("prefix"):
+        obstacles["it puts a prefix before each text"] = '--model.backbone.prefix ""'
     if obstacles:
         raise _refusal("; ".join(obstacles), " and ".join(obstacles.values()))
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from hetrlhf.models.config import BackboneConfig
 from hetrlhf.models.policy import Policy
 from hetrlhf.runs.manifest import BACKBONE_FOLDER
+from hetrlhf.runs.trained import read_trained, write_trained
 
 _BACKBONE_SETTINGS = ("frozen", "lora_rank", "max_length")
 _SETTINGS = ("members", "annotators", "temperature")
@@ -19,8 +20,14 @@ def write_policy(policy: Policy, folder: Path) -> dict[str, Any]:
     policy.save(folder / BACKBONE_FOLDER)
     weights = {name: weight.detach().cpu().contiguous() for name, weight in policy.own_weights().items()}
     save_file(weights, _own_file(policy, folder))
+    write_trained(policy.trained, folder)
     backbone = {name: getattr(policy.config, name) for name in _BACKBONE_SETTINGS}
-    described = {"type": "policy", "base_model": policy.config.name, "backbone": backbone}
+    described = {
+        "type": "policy",
+        "base_model": policy.config.name,
+        "base_revision": policy.revision,
+        "backbone": backbone,
+    }
     return described | {name: getattr(policy, name) for name in _SETTINGS}
 
 
@@ -29,7 +36,8 @@ def read_policy(manifest: dict[str, Any], folder: Path, trusted: bool) -> Policy
     settings = {name: manifest["backbone"][name] for name in _BACKBONE_SETTINGS}
     config = BackboneConfig(str(folder / BACKBONE_FOLDER), trust_remote_code=trusted, **settings)
     policy = Policy(config, **{name: manifest[name] for name in _SETTINGS})
-    policy.config.name = manifest["base_model"]
+    policy.config.name, policy.revision = manifest["base_model"], manifest.get("base_revision")
+    policy.trained = read_trained(folder)
     stored, wanted = load_file(_own_file(policy, folder)), policy.own_weights()
     if {name: w.shape for name, w in stored.items()} != {name: w.shape for name, w in wanted.items()}:
         raise ValueError(f"{_own_file(policy, folder).name} does not hold this model's weights")

@@ -6,10 +6,9 @@ from scipy import stats
 
 from hetrlhf.analysis import validation
 from hetrlhf.analysis.attributes import make_up, read_attributes
-from hetrlhf.analysis.findings import look_random
+from hetrlhf.analysis.people import look_random
 from hetrlhf.analysis.significance import gain_over_annotators, gain_over_judgments
-from hetrlhf.analysis.validation import cross_validate
-from hetrlhf.analysis.verdict import decide
+from hetrlhf.analysis.verdict import examine
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.models.bayesian.baselines import independent, length_only
@@ -20,6 +19,11 @@ from tests.populations import population, represent
 @pytest.fixture(autouse=True)
 def _short_chains(monkeypatch):
     monkeypatch.setattr(validation, "_FOLD_STEPS", 150)
+
+
+def examined(representation, feedback):
+    verdict, held = examine(representation, feedback, models=("noise",))
+    return verdict, held[0]
 
 
 def table(triples):
@@ -45,9 +49,8 @@ def test_pairs_that_share_a_vote_count_as_one():
 
 
 def test_annotators_who_agree_raise_no_alarm():
-    simulated, representation = population(clusters=1, noise=1)
-    held = cross_validate(representation, simulated.feedback, complete=False)
-    assert decide(held, simulated.feedback).finding == "agree"
+    simulated, representation = population(clusters=1, noise=1, labels=60)
+    assert examined(representation, simulated.feedback)[0].finding == "agree"
 
 
 def test_random_annotators_are_noise_and_are_named():
@@ -57,18 +60,18 @@ def test_random_annotators_are_noise_and_are_named():
         np.random.default_rng(0).integers(2, size=(len(simulated.feedback), 1)),
     )
     feedback = replace(feedback, values=np.where(feedback.annotator[:, None] < 3, coins, feedback.values))
-    held = cross_validate(representation, feedback, complete=False)
-    assert decide(held, feedback).finding == "noisy"
-    assert {each["annotator"] for each in look_random(held)} == set(feedback.annotators[:3])
+    verdict, held = examined(representation, feedback)
+    assert verdict.finding == "noisy"
+    assert set(look_random(held)) == {0, 1, 2}
 
 
 def test_one_steady_contrarian_is_disagreement_and_is_not_random():
     simulated, representation = population(clusters=1, annotators=6, labels=80)
     feedback = simulated.feedback
     feedback = replace(feedback, values=np.where(feedback.annotator[:, None] == 0, 0.0, 1.0))
-    held = cross_validate(representation, feedback, complete=False)
-    assert decide(held, feedback).finding == "disagree"
-    assert look_random(held) == []
+    verdict, held = examined(representation, feedback)
+    assert verdict.finding == "disagree"
+    assert (verdict.minority, len(look_random(held))) == ([0], 0)
 
 
 def test_unrelated_annotators_with_many_labels_are_learned_by_the_independent_heads():
@@ -88,10 +91,10 @@ def test_pairs_made_from_random_votes_do_not_leak():
         agreed, disagreed = np.split(generator.permutation(30), 2)
         triples += [(f"a{who}", f"s{a}", f"s{b}") for a in agreed for b in disagreed]
     feedback = table(triples)
-    held = cross_validate(represent(feedback), feedback, complete=False)
-    assert not held.new_text
+    verdict, held = examined(represent(feedback), feedback)
+    assert held.unit == "judgment"
     assert held.correct("shared").mean() < 0.6
-    assert decide(held, feedback).finding != "disagree"
+    assert verdict.finding != "disagree"
 
 
 def test_attributes_are_counted_by_cluster_with_numbers_in_quartiles():

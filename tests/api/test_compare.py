@@ -9,6 +9,7 @@ import torch
 from sklearn.metrics import adjusted_rand_score
 
 import hetrlhf
+from hetrlhf.api.compare import default_backbone
 from hetrlhf.cli.main import main
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.read import read_feedback
@@ -81,6 +82,9 @@ def test_it_finds_the_planted_groups_and_leaves_the_test_rows_alone(out):
     assert adjusted_rand_score(SIMULATED.cluster[:16], list(results["annotator_clusters"].values())) == 1
     assert results["validation"] == {"measures": "new text", "folds": 5, "comparisons": len(KNOWN)}
     accuracy = {name: model["accuracy"] for name, model in results["models"].items()}
+    assert results["accuracy"]["new_text"]["personal"] == accuracy["shared"]
+    for figures in results["accuracy"].values():
+        assert figures["personal"] > figures["pooled"] + 0.05
     assert results["models"]["shared"]["accuracy_gain"]["low"] > 0
     assert accuracy["shuffled"] == pytest.approx(accuracy["pooled"], abs=0.03)
     assert sorted(results["cluster_attributes"]["team"].values()) == [[0, 8], [8, 0]]
@@ -253,3 +257,34 @@ def test_rankings_and_conversations_go_through_compare_ask_and_adapt(tiny_model,
     texts = ["walk " * size for size in (1, 9)]
     assert [int(model.score(prompt, texts, person).argmax()) for person in ("7", "8")] == [0, 1]
     assert hetrlhf.ask(model, rankings([7])[:3], "7", 1)[0]["prompt"] == prompt
+
+
+def test_votes_given_as_ranks_are_many_labels(tiny_model):
+    rows = [
+        {"prompt": "p", "response": f"view {at}", "annotator": who, "rank": 1 + (at + who) % 2}
+        for who in range(12)
+        for at in range(30)
+    ]
+    results = hetrlhf.compare(rows, tiny_model("bert"))
+    assert (results["finding"], results["clusters"]) == ("disagree", 2)
+
+
+def test_responses_that_encode_alike_get_no_comfort_and_no_traceback(tiny_model, tmp_path):
+    body = "walk " * 100
+    rows = [
+        {"prompt": f"p{at}", "chosen": body + "a" * (at % 2), "rejected": body + "b", "annotator": at % 6}
+        for at in range(400)
+    ]
+    results = hetrlhf.compare(rows, tiny_model("gpt2"), tmp_path / "out")
+    assert (results["finding"], results["unclear_because"]) == ("unclear", "unreadable")
+    assert "cannot read" in (tmp_path / "out/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "multilingual"),
+    [("Caf\xe9 with \u03b1 = 2", False), ("\u5496\u5561", True), ("Try \u0e01\u0e32\u0e41\u0e1f", True)],
+)
+def test_the_default_backbone_knows_the_script(text, multilingual):
+    for column in ("prompt", "chosen"):
+        feedback = read_feedback([{"prompt": "p", "chosen": "a", "rejected": "b"} | {column: text}])
+        assert ("multilingual" in default_backbone(feedback)) == multilingual

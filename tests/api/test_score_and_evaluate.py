@@ -50,12 +50,50 @@ def test_an_unseen_annotator_gets_the_population_and_is_counted(run):
     *known, stranger = (row["reward"] for row in hetrlhf.score(model, rows))
     assert len(set(known)) == 4
     assert stranger == pytest.approx(sum(known) / 4, abs=1e-6)
-    mixed = ROWS[:5] + [row | {"annotator": "stranger"} for row in ROWS[:3]]
-    assert hetrlhf.evaluate(model, mixed)["unseen_annotator_rows"] == 3
+    mixed = ROWS[:5] + [row | {"annotator": "stranger"} for row in ROWS[:3]] + [ROWS[0] | {"annotator": None}]
+    assert hetrlhf.evaluate(model, mixed)["unseen_annotator_rows"] == 4
+
+
+def test_known_people_are_never_taken_for_strangers(run):
+    renamed = [{"worker_id" if name == "annotator" else name: row[name] for name in row} for row in ROWS]
+    shouted = [row | {"annotator": row["annotator"].upper()} for row in ROWS]
+    for command in (hetrlhf.score, hetrlhf.evaluate, hetrlhf.adapt):
+        with pytest.raises(InputError, match="--columns annotator=worker_id"):
+            command(run, renamed)
+        with pytest.raises(InputError, match="knows the annotator 'simulated-000', and not 'SIMULATED-000'"):
+            command(run, shouted)
+    assert hetrlhf.score(run, renamed, columns={"annotator": "worker_id"}) == hetrlhf.score(run, ROWS)
+    model = hetrlhf.load(run)
+    for slip in (
+        lambda: model.score("p", ["r"], "Simulated-001"),
+        lambda: hetrlhf.ask(model, ROWS, "Simulated-001"),
+        lambda: hetrlhf.reward_function(model)(["p"], ["r"], annotator=["Simulated-001"]),
+    ):
+        with pytest.raises(InputError, match="knows the annotator 'simulated-001'"):
+            slip()
+
+
+def test_records_that_were_trained_on_are_never_presented_as_held_out(run):
+    fresh = [row | {"prompt": f"New {at}"} for at, row in enumerate(ROWS[:7])]
+    disguised = [
+        {"prompt": row["prompt"].upper() + " ", "annotator": row["annotator"], "choice": "b"}
+        | {"response_a": row["rejected"], "response_b": row["chosen"]}
+        for row in ROWS
+    ]
+
+    def described(rows, **options):
+        metrics = hetrlhf.evaluate(run, rows, **options)
+        return metrics["split"], metrics["records"], metrics["trained_records"]
+
+    assert described([row | {"split": "test"} for row in disguised]) == ("train", 40, 40)
+    assert described(ROWS + fresh) == ("held-out", 7, 0)
+    assert described(ROWS + fresh, split="all") == ("all", 47, 40)
+    newcomer = [row | {"annotator": "new"} for row in fresh]
+    assert hetrlhf.evaluate(hetrlhf.adapt(run, newcomer), newcomer)["trained_records"] == 7
 
 
 def test_evaluate_uses_the_test_rows_and_agrees_with_score(run):
-    tested = simulated_rows("test", seed=3)
+    tested = [row | {"prompt": "Now " + row["prompt"]} for row in simulated_rows("test", seed=3)]
     metrics = hetrlhf.evaluate(run, ROWS[:9] + tested)
     probabilities = [row["probability"] for row in hetrlhf.score(run, tested)]
     assert (metrics["split"], metrics["records"]) == ("test", 40)

@@ -91,7 +91,7 @@ def test_fit_then_the_suggested_command_then_evaluate(tiny_model, tmp_path, monk
     assert len((tmp_path / "scores.jsonl").read_text().splitlines()) == len(rows)
     write_rows(tmp_path / "new.jsonl", [row | {"worker": "new"} for row in rows[:3]])
     assert main(["evaluate", "run", "new.jsonl", "--out", "m.json", "--columns", "annotator=worker"]) == 0
-    assert "3 rows are by annotators unseen" in capsys.readouterr().err
+    assert "3 rows have no annotator seen in training" in capsys.readouterr().err
     assert json.loads((tmp_path / "m.json").read_text())["records"] == 3
 
 

@@ -37,6 +37,8 @@ def test_thumbs_learns_two_opposite_tastes_on_new_prompts(tiny_model, tmp_path, 
     scores = hetrlhf.score(tmp_path / "run", unseen)
     right = [(score["reward"] > 0) == row["liked"] for score, row in zip(scores, unseen, strict=True)]
     assert sum(right) / len(right) > 0.9  # one reward for both is right half of the time
+    fair = hetrlhf.score(tmp_path / "run", rows[:800], alpha=0)
+    assert sum(row["reward"] for row in fair) / 800 == pytest.approx(0, abs=1e-3)
 
 
 def test_ppo_raises_the_worst_quarters_reward(tiny_model, tmp_path, monkeypatch):

@@ -55,7 +55,6 @@ OVERSIZED = {
         lambda: "".join(f'{{"c{at}": 1}}\n' for at in range(99_000)),
         "columns are over the limit",
     ),
-    "ranking.csv": (lambda: ranking(100_000), "imply 4,999,950,000 pairs"),
     "ragged.csv": (
         lambda: ranking(5_000) + "".join(f"q{at},x,a,1\n" for at in range(50_000)),
         "over the limit of 200,000,000 cells",

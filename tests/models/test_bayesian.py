@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from torch.nn.functional import softplus
 
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import ANONYMOUS
+from hetrlhf.models.backbone import describe
 from hetrlhf.models.bayesian import BayesianHead, fit_bayesian_head
 from hetrlhf.models.bayesian.density import Density
 from hetrlhf.models.bayesian.fit import Training
@@ -36,15 +38,19 @@ def fitted():
     return simulated, representation, fit_bayesian_head(representation, simulated.feedback)
 
 
-@given(seed=st.integers(0, 10_000), rank=st.integers(0, 3), texts=st.integers(0, 7))
-def test_the_gradient_is_that_of_the_stated_model(seed, rank, texts):
+@given(seed=st.integers(0, 10_000), rank=st.integers(0, 3), texts=st.integers(0, 7), sided=st.booleans())
+def test_the_gradient_is_that_of_the_stated_model(seed, rank, texts, sided):
     torch.manual_seed(seed)
     features, pairs = torch.randn(7, 5), random_pairs(7, 3, 20)
+    if sided:
+        pairs = replace(pairs, viewer=pairs.member.where(torch.rand(20) < 0.7, -1))
     density = Density(features, [2, 0, 3], texts, pairs, rank, uneven=True)
     state = torch.randn(sum(density.sizes), requires_grad=True)
     draw = density.draw(density.unknowns(state))
     basis = features @ draw.slopes + torch.cat([draw.effects, torch.zeros(7 - texts, rank + 1)])
     margin = ((basis[pairs.items[:, 0]] - basis[pairs.items[:, 1]]) * draw.members[pairs.member]).sum(1)
+    if sided:
+        margin = margin + 0.1 * (2 * density.unknowns(state).leans[pairs.viewer]).sinh() * (pairs.viewer >= 0)
     loss = pairs.weight @ (pairs.win * softplus(-margin) + (1 - pairs.win) * softplus(margin))
     (expected,) = torch.autograd.grad(-loss - state.square().sum() / 2, state)
     torch.testing.assert_close(density.gradient(state.detach()), expected, atol=1e-3, rtol=1e-3)
@@ -205,3 +211,43 @@ def test_candidates_stay_within_a_prompt_and_within_the_limit(monkeypatch):
     pairs = candidate_pairs(read_feedback(rows))
     assert 30 < len(pairs) <= 50
     assert (pairs[:, 0] % 2 == pairs[:, 1] % 2).all()
+
+
+def test_what_was_learned_of_a_text_carries_over_to_a_nearly_identical_one():
+    def table(prompt="What now?", written=str):
+        texts = [written(f"Plan {at}") for at in range(6)]
+        return read_feedback(
+            [{"prompt": prompt, "chosen": a, "rejected": b} for a, b in combinations(texts, 2)]
+        )
+
+    def scores(feedback):
+        """The features say nothing, so all is in the texts' own effects."""
+        return head.all_members(replace(represent(feedback), overlap=None))[:, 0]
+
+    head = fit_bayesian_head(replace(represent(table()), overlap=None), table(), rank=0)
+    assert (scores(table()).diff() < 0).all()
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What now?"}]
+    for variant in (
+        table("what now? "),
+        table(chat),
+        table("Wht now"),
+        table(written=str.upper),
+        table(written="{}.".format),
+    ):
+        torch.testing.assert_close(scores(variant), scores(table()))
+    assert scores(table(written="Not {}".format)).std() < 1e-5
+
+
+def test_responses_that_differ_only_in_case_can_still_be_told_apart():
+    rows = [
+        {"prompt": "p", "chosen": f"go {at}", "rejected": f"GO {at}", "annotator": who}
+        for at in range(9)
+        for who in "ab"
+    ]
+    feedback = read_feedback(rows)
+    representation = describe(feedback, torch.tensor([[text.isupper(), 1.0] for text in feedback.responses]))
+    head = fit_bayesian_head(representation, feedback, rank=0)
+    assert (
+        head.win_probability(representation, torch.from_numpy(feedback.items), torch.zeros(18).long()).min()
+        > 0.8
+    )

@@ -155,6 +155,7 @@ def test_clusters_count_by_their_annotators(population):
     _, representation, _ = population
     model = RewardModel(None, LinearHead(4, 3), "cluster", ["0", "1", "2"], {"x": 0, "y": 0, "z": 1})
     rewards = model.head.all_members(representation)
-    torch.testing.assert_close(model.aggregated(0)(representation), rewards[:, [0, 0, 1]].mean(-1))
-    torch.testing.assert_close(model.aggregated(-math.inf)(representation), rewards[:, :2].amin(-1))
+    mean, least = (model.aggregated(alpha, anchored=False)(representation) for alpha in (0, -math.inf))
+    torch.testing.assert_close(mean, rewards[:, [0, 0, 1]].mean(-1))
+    torch.testing.assert_close(least, rewards[:, :2].amin(-1))
     assert (model.member_index("z"), model.member_index("2")) == (1, 2)

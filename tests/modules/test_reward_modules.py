@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from lightning import Callback
+from lightning import Callback, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
 from sklearn.metrics import adjusted_rand_score
 
+import hetrlhf
 from hetrlhf import InputError
 from hetrlhf.data import FeedbackDataModule
 from hetrlhf.feedback.simulate import Simulation, simulate
@@ -192,3 +193,45 @@ def test_anchors_are_mean_training_rewards_under_the_final_weights(tiny_model):
         [model.score_members(row["prompt"], [row["chosen"], row["rejected"]]) for row in rows]
     )
     torch.testing.assert_close(model.anchors(), rewards.mean(0), atol=1e-5, rtol=1e-4)
+
+
+def fitted_shared(folder, rows, frozen=1, seed=0):
+    seed_everything(seed, verbose=False)
+    module = SharedReward(BackboneConfig(folder, frozen))
+    train(module, FeedbackDataModule(rows))
+    return module
+
+
+@pytest.mark.parametrize("frozen", [1, 0.5])
+def test_a_personal_head_is_not_kept_where_validation_rows_favour_the_pooled_one(tiny_model, frozen):
+    """One person opposes the rest in training, and sides with them in validation."""
+    rows = simulated_rows(annotators=6, labels=80, prompts=40, clusters=1, noise=0.1)
+    flipped = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in rows[:80]]
+    later = [row | {"prompt": "Now " + row["prompt"], "split": "validation"} for row in rows[:80]]
+    module = fitted_shared(tiny_model("bert"), flipped + rows[80:] + later, frozen)
+    losses = module.choice["validation_log_loss"]
+    assert module.choice["kept"] != "personal" and ("trained" in losses) == (frozen < 1)
+    assert hetrlhf.evaluate(module.reward_model, later)["log_loss"] == pytest.approx(
+        min(losses.values()), abs=1e-3
+    )
+    assert len(module.reward_model.members) == 6
+    if frozen == 1:  # a newcomer can still differ from it
+        new = [row | {"annotator": "new"} for row in flipped]
+        assert hetrlhf.evaluate(hetrlhf.adapt(module.reward_model, new[:50]), new[50:])["accuracy"] > 0.6
+
+
+def test_the_global_seed_reaches_the_bayesian_head(tiny_model, monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that it is put back
+    heads = [
+        fitted_shared(tiny_model("bert"), simulated_rows(), seed=seed).reward_model.head for seed in (1, 1, 2)
+    ]
+    assert [torch.equal(head.slopes[:, 0], heads[0].slopes[:, 0]) for head in heads[1:]] == [True, False]
+
+
+def test_held_out_rows_that_repeat_training_are_left_out():
+    rows = simulated_rows()
+    held = [row | {"split": "validation"} for row in (rows[0], rows[1] | {"prompt": "Another"})]
+    data = FeedbackDataModule(rows + held)
+    data.setup()
+    assert len(data.feedback) == len(rows) + 1
+    assert "1 records: they are validation rows that repeat" in data.feedback.notes[-1]

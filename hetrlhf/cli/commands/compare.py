@@ -10,25 +10,33 @@ from hetrlhf.cli.tables import metrics_table
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", help="comparisons or rankings, with an annotator column")
-    parser.add_argument("--backbone", metavar="NAME", help="a hub name or folder (default: all-MiniLM-L6-v2)")
+    parser.add_argument(
+        "--backbone", metavar="NAME", help="a hub name or folder (default: a MiniLM that knows the script)"
+    )
     parser.add_argument("--out", required=True, metavar="DIR", help="for report.html, results.json and best/")
     parser.add_argument(
         "--attributes", metavar="TABLE", help="a row for each annotator, to describe clusters"
     )
-    parser.add_argument("--pooling", choices=("last", "mean"), help="over the response (default: mean)")
+    parser.add_argument(
+        "--pooling",
+        choices=("first", "last", "max", "mean"),
+        help="over the response (default: the model's own, or mean)",
+    )
     parser.add_argument("--seed", type=int, default=0, help="for the folds and the sampler (default: 0)")
     options.add_columns(parser)
     options.add_precision(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from hetrlhf.api.compare import DEFAULT_BACKBONE, compare
+    from hetrlhf.api.compare import compare
 
     settings = ("attributes", "columns", "pooling", "precision", "seed")
-    backbone, out = arguments.backbone or DEFAULT_BACKBONE, Path(arguments.out)
-    results = compare(arguments.data, backbone, out, **{name: getattr(arguments, name) for name in settings})
+    out = Path(arguments.out)
+    results = compare(
+        arguments.data, arguments.backbone, out, **{name: getattr(arguments, name) for name in settings}
+    )
     headline, *reasons = results["verdict"]
-    print(f"\n{headline}\n{textwrap.fill(' '.join(reasons), 100)}\n")
+    print("", headline, *(textwrap.fill(reason, 100) for reason in reasons), "", sep="\n")
     if results["models"]:
         validation = results["validation"]
         print(f"On {validation['comparisons']:,} held-out comparisons ({validation['measures']}):")

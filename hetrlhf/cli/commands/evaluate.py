@@ -30,13 +30,14 @@ def run(arguments: argparse.Namespace) -> None:
     from hetrlhf.api.evaluate import evaluate
 
     metrics = evaluate(**options.given(arguments))
+    rows = f"{metrics['split']} rows"
+    if metrics["trained_records"]:
+        rows = f"the run was trained on {'them' if metrics['split'] == 'train' else 'some'}: not held out"
     if "policies" in metrics:
-        print(
-            f"On {metrics['prompts']:,} prompts ({metrics['split']} rows), {arguments.samples} samples each:"
-        )
+        print(f"On {metrics['prompts']:,} prompts ({rows}), {arguments.samples} samples each:")
         print(policy_tables(metrics))
         if arguments.reward is None:
             print("Add --reward RUN to see who gains and who loses.")
     else:
-        print(f"On {metrics['records']:,} records ({metrics['split']} rows):")
+        print(f"On {metrics['records']:,} records ({rows}):")
         print(metrics_table({arguments.run: metrics}))

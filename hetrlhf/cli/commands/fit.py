@@ -1,7 +1,7 @@
 """`hetrlhf fit --config F [--data.path P] [--run_dir DIR] [--resume]`"""
 
 import shlex
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hetrlhf.api.arguments import NEEDS_CONFIG, with_shipped_configs
 from hetrlhf.cli.tables import metrics_table, table
@@ -58,11 +58,13 @@ def run(arguments: list[str]) -> None:
     if isinstance(result.model, Policy):
         _report_policy(result)
         return
+    pooled = result.metrics.get("head", {}).get("kept") == "pooled"
+    label = "pooled" if pooled else _LABELS[result.model.member_kind]
     for split in ("validation", "test"):
         if metrics := result.metrics.get(split):
             baseline = {"pooled": metrics["pooled"]} if "pooled" in metrics else {}
-            print(f"\nOn {metrics['records']:,} held-out {split} records:")
-            print(metrics_table(baseline | {_LABELS[result.model.member_kind]: metrics}))
+            print(_heading(split, metrics))
+            print(metrics_table(baseline | {label: metrics}))
     print(f"\nSaved to {result.run_dir}. Next:")
     if result.data_path is None:
         backbone = shlex.quote(result.model.backbone.config.name)
@@ -71,10 +73,27 @@ def run(arguments: list[str]) -> None:
         print(f"  hetrlhf score {shlex.join([str(result.run_dir), result.data_path])} --out scores.jsonl")
 
 
+def _heading(split: str, metrics: dict[str, Any]) -> str:
+    if metrics.get("trained_records"):
+        return (
+            f"\nOn {metrics['records']:,} {split} records, which repeat training rows and are not held out:"
+        )
+    return f"\nOn {metrics['records']:,} held-out {split} records:"
+
+
 def _report_policy(result: "FitResult") -> None:
     for split in ("validation", "test"):
         if figures := dict(result.metrics.get(split, {})):
-            print(f"\nOn {figures.pop('records'):,} held-out {split} records:")
-            print(table(["figure", "value"], [[name, f"{value:.3f}"] for name, value in figures.items()]))
+            print(_heading(split, figures))
+            print(
+                table(
+                    ["figure", "value"],
+                    [
+                        [name, f"{value:.3f}"]
+                        for name, value in figures.items()
+                        if not name.endswith("records")
+                    ],
+                )
+            )
     command = shlex.join([str(result.run_dir), result.data_path or "PROMPTS.csv"])
     print(f"\nSaved to {result.run_dir}. Next:\n  hetrlhf generate {command} --out responses.jsonl")

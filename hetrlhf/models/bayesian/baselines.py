@@ -26,13 +26,13 @@ def independent(training: Training) -> BayesianHead:
     pairs = training.pairs[training.pairs.member < training.annotators]
     # Annotators cannot use many more components than they have labels, and the cost is their square.
     components = min(max(len(pairs) // (2 * training.annotators), _COMPONENTS[0]), _COMPONENTS[1])
-    length, overlap, linear, _ = training.feature_map.groups
+    length, overlap, linear, *_ = training.feature_map.groups
     return _regression(training, pairs, training.annotators, length + overlap + min(linear, components))
 
 
 def _regression(training: Training, pairs: Pairs, members: int, columns: int) -> BayesianHead:
     """Bayesian logistic regression for each member on the first features, with learned prior variances."""
-    group = torch.arange(4).repeat_interleave(torch.tensor(training.feature_map.groups))[:columns]
+    group = torch.arange(4).repeat_interleave(torch.tensor(training.feature_map.groups[:4]))[:columns]
     likelihoods = MemberLikelihoods(training.features[:, :columns], pairs, members + 1)
 
     def group_sums(values: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
     reward_i(y) = care_i z_0(y) + u_i . z_1..k(y)        z(y) = W x(y) + e_y
     care_i = 1 + s u_i0
+    log odds that i chooses the left response = reward_i(left) - reward_i(right) + lean_i
 
 Every unknown is a standard normal times a scale. There is a scale for each column of z and each group of
 features, so the data decide the rank, and which features each direction of disagreement reads. A scale is its
@@ -16,7 +17,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag, one_hot, softplus
+from torch.nn.functional import embedding_bag, one_hot, pad, softplus
 
 from hetrlhf.models.bayesian.pairs import Pairs
 from hetrlhf.models.products import fast_linear
@@ -24,6 +25,9 @@ from hetrlhf.models.products import fast_linear
 _POPULATION_SCALE = 0.6
 _DEVIATION_SCALE = 0.4  # of the first direction; the n-th has 1 / n of it
 _CARE_SCALE = 0.3
+# On texts that are seldom judged, effects can only mimic noise, so their typical scale is smaller.
+_FEW_JUDGMENTS, _EFFECT_SHARE = 4, 0.4
+_LEAN_SCALE = 0.1  # times sinh(2 u): mostly slight, but one person in 40 all but always takes one side
 _UNIT_CARE = math.log(math.e - 1)  # softplus of it is 1
 
 
@@ -33,6 +37,7 @@ class Unknowns(NamedTuple):
     slopes: Tensor  # [features, columns]
     effects: Tensor  # [texts, columns]
     tastes: Tensor  # [members, columns]
+    leans: Tensor  # [viewers]
     scales: Tensor  # [groups + 1, columns]; the last row is the effects'
     care_scale: Tensor  # [1]
 
@@ -74,10 +79,13 @@ class Density:
         self.group = torch.arange(len(groups)).repeat_interleave(torch.tensor(groups))
         self.membership = one_hot(self.group, len(groups) + 1).T.float()
         self.shapes: list[tuple[int, ...]] = [(sum(groups), columns), (texts, columns), (members, columns)]
-        self.shapes += [(len(groups) + 1, columns), (1,)]
+        viewers = 0 if pairs.viewer is None else int(pairs.viewer.max()) + 1
+        self.shapes += [(viewers,), (len(groups) + 1, columns), (1,)]
         self.sizes = [math.prod(shape) for shape in self.shapes]
         deviations = _DEVIATION_SCALE / torch.arange(1.0, columns)
-        self.typical = torch.cat([torch.tensor([_POPULATION_SCALE]), deviations])
+        self.typical = torch.cat([torch.tensor([_POPULATION_SCALE]), deviations]).repeat(len(groups) + 1, 1)
+        if 2 * float(pairs.weight.sum()) < _FEW_JUDGMENTS * items:
+            self.typical[-1] *= _EFFECT_SHARE
         self.typical_care = _CARE_SCALE if uneven else 0.0
         # A judgment is one member's score of one item. Each is computed once, however many pairs use it.
         judgments, index = (pairs.member[:, None] * items + pairs.items).unique(return_inverse=True)
@@ -104,24 +112,24 @@ class Density:
         """Of the log posterior: [unknowns] -> [unknowns]."""
         draw = self.draw(unknowns := self.unknowns(state))
         basis = self._basis(draw)
-        surprise = self.pairs.weight * (self.pairs.win - self._margins(draw, basis).sigmoid())
+        surprise = self.pairs.weight * (self.pairs.win - self._margins(draw, basis, unknowns.leans).sigmoid())
         pull = self._by_judgment(surprise, -1)
         on_basis, on_members = self.by_item(draw.members, pull), self.by_member(basis, pull)
         on_slopes = fast_linear(self.by_feature, on_basis.T.contiguous())
-        return self._chain(unknowns, on_slopes, on_basis, on_members, power=1) - state
+        return self._chain(unknowns, on_slopes, on_basis, on_members, surprise, power=1) - state
 
     def curvature(self, state: Tensor) -> Tensor:
         """Roughly the diagonal of the negative Hessian, which sizes the steps: [unknowns] -> [unknowns]."""
         draw = self.draw(unknowns := self.unknowns(state))
         basis = self._basis(draw)
-        chance = self._margins(draw, basis).sigmoid()
+        chance = self._margins(draw, basis, unknowns.leans).sigmoid()
         stiffness = self.pairs.weight * (0.05 + 0.8 * chance * (1 - chance))
         on_basis = self.by_item(draw.members.square(), self._by_judgment(stiffness, 1))
         on_members = torch.zeros_like(draw.members).index_add_(
             0, self.pairs.member, stiffness[:, None] * self.pairs.differences(basis).square()
         )
         on_slopes = self.feature_variance * on_basis.sum(0) / 2
-        curvature = self._chain(unknowns, on_slopes, on_basis, on_members, power=2) + 1
+        curvature = self._chain(unknowns, on_slopes, on_basis, on_members, stiffness, power=2) + 1
         # A scale multiplies many unknowns at once, and the diagonal understates how stiff that makes it.
         curvature[-sum(self.sizes[-2:]) :].mul_(4).add_(7)
         return curvature
@@ -139,16 +147,25 @@ class Density:
         basis[: self.texts] += draw.effects
         return basis
 
-    def _margins(self, draw: Draw, basis: Tensor) -> Tensor:
+    def _margins(self, draw: Draw, basis: Tensor, leans: Tensor) -> Tensor:
         scores = torch.sparse.sampled_addmm(self.judged, draw.members, basis.T, beta=0).values()
-        return scores.index_select(0, self.sides[0]) - scores.index_select(0, self.sides[1])
+        margins = scores.index_select(0, self.sides[0]) - scores.index_select(0, self.sides[1])
+        if self.pairs.viewer is not None:
+            margins += pad(_LEAN_SCALE * (2 * leans).sinh(), (1, 0)).index_select(0, self.pairs.viewer + 1)
+        return margins
 
     def _by_judgment(self, values: Tensor, second_sign: int) -> Tensor:
         sums = torch.zeros(len(self.by_item.row)).index_add_(0, self.sides[0], values)
         return sums.index_add_(0, self.sides[1], values, alpha=second_sign)
 
     def _chain(
-        self, unknowns: Unknowns, on_slopes: Tensor, on_basis: Tensor, on_members: Tensor, power: int
+        self,
+        unknowns: Unknowns,
+        on_slopes: Tensor,
+        on_basis: Tensor,
+        on_members: Tensor,
+        on_margins: Tensor,
+        power: int,
     ) -> Tensor:
         """The chain rule from a draw back to the state: power 1 carries a gradient, and 2 a curvature."""
 
@@ -160,10 +177,15 @@ class Density:
         on_scales[-1] = (on_effects * raised(unknowns.effects)).sum(0)
         on_care = on_members[:, 0] * raised(self._care(unknowns)[1] * self.typical_care)
         on_members[:, 0] = on_care * raised(unknowns.care_scale)
+        on_leans = unknowns.leans
+        if self.pairs.viewer is not None:
+            on_leans = torch.zeros(len(on_leans) + 1).index_add_(0, self.pairs.viewer + 1, on_margins)[1:]
+            on_leans = on_leans * raised(2 * _LEAN_SCALE * (2 * unknowns.leans).cosh())
         parts = (
             on_slopes * scales.index_select(0, self.group),
             on_effects * scales[-1],
             on_members,
+            on_leans,
             on_scales * raised(unknowns.scales.cosh() * self.typical),
             on_care @ raised(unknowns.tastes[:, 0]),
         )

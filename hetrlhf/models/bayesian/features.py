@@ -4,7 +4,7 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import cosine_similarity, normalize
 
 from hetrlhf.models.bayesian.pairs import Pairs
 from hetrlhf.models.head import Representation
@@ -13,6 +13,9 @@ from hetrlhf.models.products import fast_linear
 
 _LINEAR_COMPONENTS = 128
 _KERNEL_COMPONENTS = 256
+_TOPICS = 24
+_CROSSED_COMPONENTS = 48  # of the linear ones
+_CROSSINGS = 128
 _LANDMARKS = 1024
 _SAMPLED_PAIRS = 4096
 _CHUNK = 1024  # items whose kernel rows fit the processor's cache
@@ -20,26 +23,42 @@ _NEGLIGIBLE = 2e-5
 
 
 class FeatureMap(nn.Module):
-    """Four groups of features, each with a prior scale of its own.
+    """Groups of features, each with a prior scale of its own.
 
     They are the log length; the word overlap with the prompt; principal components of the backbone's
     features; and principal components of a Gaussian kernel on them, which lets similar texts be liked
     alike where no direction describes them. Components are those of the *differences* between compared
     responses, so none is spent on what responses to one prompt have in common.
+
+    Where prompts are embedded apart, three more let a taste depend on the prompt: its cosine with the
+    response, and its principal components (topics) times the length and times the linear components.
     """
 
     centre: Tensor  # [width]
     linear: Tensor  # [width, linear]
     landmarks: Tensor  # [landmarks, width]
     kernel: Tensor  # [landmarks, kernel]
+    prompt_centre: Tensor  # [width]
+    length_centre: Tensor  # []
+    topics: Tensor  # [width, topics]
+    crossings: Tensor  # [2, crossings] int64: which topic multiplies which linear component
     shift: Tensor  # [size]
     scale: Tensor  # [size]
     limits: Tensor  # [2, size]
 
-    def __init__(self, width: int, linear: int, landmarks: int, kernel: int) -> None:
+    def __init__(
+        self, width: int, linear: int, landmarks: int, kernel: int, topics: int = 0, crossings: int = 0
+    ) -> None:
         super().__init__()
         self.settings = {"width": width, "linear": linear, "landmarks": landmarks, "kernel": kernel}
         self.groups = [1, OVERLAP_WIDTH, linear, kernel]
+        if topics:
+            self.settings |= {"topics": topics, "crossings": crossings}
+            self.groups += [1, topics, crossings]
+            self.register_buffer("prompt_centre", torch.zeros(width))
+            self.register_buffer("length_centre", torch.zeros(()))
+            self.register_buffer("topics", torch.zeros(width, topics))
+            self.register_buffer("crossings", torch.zeros(2, crossings, dtype=torch.int64))
         self.size = sum(self.groups)
         self.register_buffer("centre", torch.zeros(width))
         self.register_buffer("linear", torch.zeros(width, linear))
@@ -72,8 +91,22 @@ class FeatureMap(nn.Module):
 
         linear = components(centred, _LINEAR_COMPONENTS)
         kernel = whitening @ components(_similarity(seen.features, landmarks) @ whitening, _KERNEL_COMPONENTS)
-        fitted = cls(len(centre), linear.shape[1], len(landmarks), kernel.shape[1])
-        fitted.centre, fitted.linear, fitted.landmarks, fitted.kernel = centre, linear, landmarks, kernel
+        parts = {"centre": centre, "linear": linear, "landmarks": landmarks, "kernel": kernel}
+        sizes = [len(centre), linear.shape[1], len(landmarks), kernel.shape[1]]
+        if seen.prompt is not None and (seen.prompt != seen.prompt[0]).any():
+            prompts = seen.prompt[index[:, 0]]
+            prompts = prompts - (prompt_centre := prompts.mean(0))
+            topics = _leading(prompts.T @ prompts, _TOPICS)[1]
+            compared = differences(centred @ linear[:, :_CROSSED_COMPONENTS])
+            energy = (prompts @ topics).square().T @ compared.square()
+            largest = energy.flatten().argsort(descending=True, stable=True)[:_CROSSINGS]
+            crossings = torch.stack([largest // max(energy.shape[1], 1), largest % max(energy.shape[1], 1)])
+            parts |= {"prompt_centre": prompt_centre, "topics": topics, "crossings": crossings}
+            parts["length_centre"] = seen.length.log1p().mean()
+            sizes += [topics.shape[1], len(largest)]
+        fitted = cls(*sizes)
+        for name, part in parts.items():
+            setattr(fitted, name, part)
         raw = fitted(seen)
         length, overlap, *embedded = (differences(raw).square().mean(0) / 2).split(fitted.groups)
         # Each group has unit variance in all. Components keep their proportions: the large ones matter more.
@@ -91,12 +124,21 @@ class FeatureMap(nn.Module):
             return torch.cat([self(representation[start : start + _CHUNK]) for start in starts])
         centred = representation.features - self.centre
         overlap = representation.overlap
+        length, linear = representation.length.log1p()[:, None], centred @ self.linear
         groups = [
-            representation.length.log1p()[:, None],
+            length,
             centred.new_zeros(len(centred), OVERLAP_WIDTH) if overlap is None else overlap,
-            centred @ self.linear,
+            linear,
             fast_linear(_similarity(representation.features, self.landmarks), self.kernel.T),
         ]
+        if "topics" in self.settings:
+            assert representation.prompt is not None
+            topics = (representation.prompt - self.prompt_centre) @ self.topics
+            groups += [
+                cosine_similarity(representation.prompt, representation.features)[:, None],
+                topics * (length - self.length_centre),
+                topics[:, self.crossings[0]] * linear[:, self.crossings[1]],
+            ]
         return ((torch.cat(groups, dim=1) - self.shift) * self.scale).clamp(*self.limits)
 
 
@@ -111,6 +153,8 @@ def _similarity(rows: Tensor, landmarks: Tensor) -> Tensor:
 
 def _leading(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Up to `count` largest eigenvalues of a symmetric matrix, and their vectors; none that is negligible."""
+    if not len(matrix):
+        return matrix.new_zeros(0), matrix
     values, vectors = (part.flip(-1) for part in torch.linalg.eigh(matrix))
     kept = min(count, int((values > values[0] * _NEGLIGIBLE).sum()))
     vectors = vectors[:, :kept]

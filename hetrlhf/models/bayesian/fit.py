@@ -2,14 +2,17 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hetrlhf.errors import InputError
+from hetrlhf.feedback.identity import first_alike
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.bayesian.density import Density, Draw
 from hetrlhf.models.bayesian.features import FeatureMap
 from hetrlhf.models.bayesian.head import BayesianHead, flattening
+from hetrlhf.models.bayesian.known import KnownTexts
 from hetrlhf.models.bayesian.laplace import MemberLikelihoods
 from hetrlhf.models.bayesian.pairs import Pairs
 from hetrlhf.models.bayesian.sampler import sample
@@ -19,10 +22,11 @@ from hetrlhf.models.products import fast_linear
 
 MAX_RANK = 15  # with the population's column, one 512-bit register
 STEPS = 700
-_DRAWS = 96
+_DRAWS = 96  # for each whole thousand steps; the head keeps about this many
 _PROBE_PAIRS = 512
 _SMALLEST_DIRECTION = 0.002  # of the variance of all margins
-_CARE_VARIANCE = 0.01  # keeps every covariance invertible
+_JITTER = 1e-4  # keeps every covariance invertible
+_INDEPENDENT_SHARE = 0.01  # of the slopes' variance, for the directions that so few draws miss
 _MANY_PAIRS = 2**19  # from here, an array of [pairs, 16] is over the 32 MB that glibc would reuse
 
 
@@ -43,19 +47,25 @@ class Training:
 
     @torch.no_grad()
     def __init__(self, representation: Representation, feedback: Feedback) -> None:
-        pairs = Pairs.of(feedback)
-        if not len(pairs):
+        feedback = feedback.pairs()
+        if not len(feedback):
             raise InputError(f"{feedback.source}: there is no comparison to train on")
-        if len(pairs) >= _MANY_PAIRS:
+        if len(feedback) >= _MANY_PAIRS:
             keep_freed_memory()
+        # Variants of a text are one item, unless the comparison is between them: then none gets an effect.
+        keys = representation.key.numpy()[feedback.items]
+        contrasted = np.isin(keys, keys[(keys[:, 0] == keys[:, 1]) & np.not_equal(*feedback.items.T), 0])
+        merged = feedback.items.ravel()[first_alike(keys.ravel())].reshape(keys.shape)
+        pairs = Pairs.of(replace(feedback, items=np.where(contrasted, feedback.items, merged)))
         # Items are renumbered: first, by key, those in several pairs, which alone get effects; then the rest.
         used, index, uses = pairs.items.unique(return_inverse=True, return_counts=True)
+        uses[index[torch.from_numpy(contrasted)]] = 1
         order = representation.key[used].argsort(stable=True)
         order = order[(uses[order] == 1).argsort(stable=True)]
         self.annotators, self.texts = len(feedback.annotators), int((uses > 1).sum())
         self.pairs = replace(pairs, items=order.argsort()[index])
         representation = representation[used[order]]
-        self.keys = representation.key[: self.texts].clone()
+        self.known = KnownTexts.of(representation, self.texts)
         self.feature_map = FeatureMap.fit(representation, self.pairs)
         self.features = self.feature_map(representation)
 
@@ -80,10 +90,12 @@ class Training:
         basis[: self.texts] += head.effects[:-1]
         return basis
 
-    def head(self, members: int, columns: int) -> BayesianHead:
+    def head(self, members: int, columns: int, draws: int = 0) -> BayesianHead:
         """A head on these features, with everything else still zero."""
-        head = BayesianHead(self.feature_map.settings, members, columns, self.texts)
-        head.features, head.keys = self.feature_map, self.keys
+        head = BayesianHead(
+            self.feature_map.settings, members, columns, self.texts, self.known.responses, draws
+        )
+        head.features, head.known = self.feature_map, self.known
         return head
 
     @torch.no_grad()
@@ -96,7 +108,7 @@ class Training:
         generator = torch.Generator().manual_seed(seed)
         start = torch.randn(sum(density.sizes), generator=generator) * 0.3
         start[-sum(density.sizes[-2:]) :] = 0.5
-        states = sample(density, start, steps, _DRAWS, generator)
+        states = sample(density, start, steps, _DRAWS * max(steps // 1000, 1), generator)
         with torch.inference_mode():  # on a small table, a step is mostly each operation's overhead
             draws = [density.draw(density.unknowns(state)) for state in states]
 
@@ -104,32 +116,48 @@ class Training:
         named = active < members
         anonymous = counts[~named].sum() / counts.sum()
         shares = torch.where(named, (1 - anonymous) / named.sum().clamp(min=1), anonymous)
-        mixes, deviations, spread = self._directions(draws, shares, rank + 1 if several else 0)
-        head = self.head(members, mixes.shape[-1])
+        probed = self._probed(draws)
+        mixes, deviations, spread, missed = self._directions(
+            draws, probed, shares, rank + 1 if several else 0
+        )
+        head = self.head(members, mixes.shape[-1], len(draws[_kept(draws)]))
         self._set_basis(head, draws, mixes)
+        margins = (probed @ mixes).double()
+        errors = margins[..., 0] - margins[..., 0].mean(0)
+        head.population_errors = (
+            errors[_kept(draws)] @ torch.linalg.pinv(margins.mean(0), rtol=1e-4).T
+        ).float()
+        # The more columns the data fill, the more of what they miss is taste, and not noise.
+        head.unexplained = missed / 2 * (head.rank / MAX_RANK) ** 2
         head.means[:, 0] = 1
         head.means[active[named], 1:] = deviations[named]
-        prior = torch.block_diag(torch.tensor([[_CARE_VARIANCE]]), spread)
+        prior = torch.block_diag(torch.tensor([[_JITTER]]), spread)
         likelihoods = MemberLikelihoods(self.basis(head), pairs[pairs.member < members], members + 1)
         covariances = torch.linalg.inv(likelihoods.derivatives(head.means)[1] + torch.linalg.inv(prior))
         head.covariances = (covariances + covariances.mT) / 2
         head.covariances[POPULATION] = prior
         return head
 
-    def _directions(self, draws: list[Draw], shares: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
-        """The leading directions of the posterior mean of the members' deviations.
-
-        Columns change places and signs from draw to draw, so they cannot be averaged, but margins can.
-        Returns how each draw's columns mix into the head's [draws, columns, 1 + r], the members'
-        deviations [members, r], and their covariance in the population, uncertainty included [r, r].
-        """
+    def _probed(self, draws: list[Draw]) -> Tensor:
+        """Each draw's margins on some pairs, over the root of their count: [draws, probe, columns]."""
         probe = self.pairs.spread(_PROBE_PAIRS)
         features, text = probe.differences(self.features), probe.items.clamp(max=self.texts)
         margins = []
         for draw in draws:
             effects = torch.nn.functional.pad(draw.effects, (0, 0, 0, 1))[text]
             margins.append(features @ draw.slopes + effects[:, 0] - effects[:, 1])
-        probed = torch.stack(margins) / len(probe) ** 0.5  # [draws, probe, columns]
+        return torch.stack(margins) / len(probe) ** 0.5
+
+    def _directions(
+        self, draws: list[Draw], probed: Tensor, shares: Tensor, most: int
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The leading directions of the posterior mean of the members' deviations.
+
+        Columns change places and signs from draw to draw, so they cannot be averaged, but margins can.
+        Returns how each draw's columns mix into the head's [draws, columns, 1 + r], the members'
+        deviations [members, r], their covariance in the population, uncertainty included [r, r], and the
+        variance of a margin that these miss [].
+        """
         members = torch.stack([draw.members for draw in draws])
         centres = shares @ members
         members = members - centres[:, None]
@@ -150,13 +178,19 @@ class Training:
         # What these directions miss acts as noise on every label, so it flattens the rewards. Their
         # differences are then the log odds of a member whose weights are known.
         everything = ((probed.mT @ probed) * ((members.mT * shares) @ members)).sum() / len(draws)
-        missed = everything - spread.trace() + population.var(0).sum()
-        flat = flattening(missed.clamp(min=0))
-        return torch.cat([centres[..., None] * flat, mixes], dim=-1), deviations * flat, spread * flat**2
+        missed = (everything - spread.trace() + population.var(0).sum()).clamp(min=0)
+        flat = flattening(missed)
+        return (
+            torch.cat([centres[..., None] * flat, mixes], dim=-1),
+            deviations * flat,
+            spread * flat**2,
+            missed,
+        )
 
     def _set_basis(self, head: BayesianHead, draws: list[Draw], mixes: Tensor) -> None:
         slopes = torch.stack([draw.slopes for draw in draws]) @ mixes
-        head.slopes, head.slope_variance = slopes.mean(0), slopes.var(0, correction=0)
+        head.slopes, head.slope_variance = slopes.mean(0), _INDEPENDENT_SHARE * slopes.var(0, correction=0)
+        head.slope_errors = slopes[_kept(draws)] - head.slopes
         for draw, mix in zip(draws, mixes, strict=True):
             head.effects[:-1] += draw.effects @ mix / len(draws)
         for draw, mix, slope in zip(draws, mixes, slopes, strict=True):
@@ -165,3 +199,7 @@ class Training:
             # Comparisons say nothing of a shift common to all texts.
             head.text_variance[:-1] += (error - error.mean(0)).square() / len(draws)
             head.text_variance[-1] += draw.effect_scale.square() @ mix.square() / len(draws)
+
+
+def _kept(draws: list[Draw]) -> slice:
+    return slice(None, None, max(len(draws) // _DRAWS, 1))

@@ -1,16 +1,18 @@
 """Comparisons and rankings as weighted pairs."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hetrlhf.feedback.identity import first_alike, text_numbers
 from hetrlhf.feedback.records import ANONYMOUS, Feedback
 
 # Two texts compared with many others say more than one comparison does, though less than two.
 _SHARED_WEIGHT = 1.7
+_WINNER_FIRST = 0.95  # where one side wins this often, the table was written by winner
 
 
 @dataclass(frozen=True)
@@ -19,10 +21,11 @@ class Pairs:
     win: Tensor  # [pairs], the first item's share of the win
     member: Tensor  # [pairs]; anonymous pairs have the number after the last annotator's
     weight: Tensor  # [pairs], at most 1
+    viewer: Tensor | None = None  # [pairs], the member who saw the first item on the left, or -1
 
     @classmethod
     def of(cls, feedback: Feedback) -> Self:
-        """Pairs that reuse one annotator's judgment of a text share its weight.
+        """Pairs that reuse one annotator's judgment of a text share its weight, and repeats count as one.
 
         A ranking, or a set of agree and disagree votes, implies many more pairs than it has judgments.
         Counted in full they would make the posterior far too sure.
@@ -32,21 +35,25 @@ class Pairs:
         member = np.where(anonymous, len(feedback.annotators), feedback.annotator)
         # Each anonymous record may be by another person.
         judge = np.where(anonymous, len(feedback.annotators) + feedback.rows.min(axis=1), member)
-        judgment = judge[:, None] * len(feedback.responses) + feedback.items
-        _, index, uses = np.unique(judgment, return_inverse=True, return_counts=True)
-        weight = (_SHARED_WEIGHT / uses[index].reshape(-1, 2)).mean(axis=1).clip(max=1)
+        judged = judge[:, None] * len(feedback.responses) + text_numbers(feedback)[feedback.items]
+        judged = np.sort(np.unique(judged, return_inverse=True)[1].reshape(-1, 2), axis=1)
+        asked = first_alike(judged[:, 0] * judged.size + judged[:, 1])
+        once = 1 / np.bincount(asked)[asked]
+        uses = np.bincount(judged.ravel(), once.repeat(2))
+        weight = (_SHARED_WEIGHT / uses[judged]).mean(axis=1).clip(max=1) * once
         return cls(
             torch.from_numpy(feedback.items),
             torch.from_numpy(feedback.values[:, 0]).float(),
             torch.from_numpy(member),
             torch.from_numpy(weight).float(),
+            torch.from_numpy(np.where(sided, member, -1)) if (sided := shown_sides(feedback)).any() else None,
         )
 
     def __len__(self) -> int:
         return len(self.win)
 
     def __getitem__(self, pairs: Any) -> Self:
-        return type(self)(*(getattr(self, field.name)[pairs] for field in fields(self)))
+        return replace(self, **{name: own[pairs] for name, own in vars(self).items() if own is not None})
 
     def differences(self, rows: Tensor) -> Tensor:
         """The first item's row less the second's: [items, ...] -> [pairs, ...]."""
@@ -55,3 +62,12 @@ class Pairs:
     def spread(self, count: int) -> Self:
         """At most `count` pairs, the same ones each time."""
         return self[torch.randperm(len(self), generator=torch.Generator().manual_seed(0))[:count]]
+
+
+def shown_sides(pairs: Feedback) -> np.ndarray:
+    """Which comparisons give the side that each response was shown on: [records] bool."""
+    if pairs.sided is not None:
+        wins = pairs.values[pairs.sided & (pairs.values[:, 0] != 0.5), 0]
+        if len(wins) and 1 - _WINNER_FIRST < wins.mean() < _WINNER_FIRST:
+            return pairs.sided
+    return np.zeros(len(pairs), bool)

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -53,6 +54,8 @@ class Policy(PackedModel):
     """
 
     text: PolicyText
+    trained: np.ndarray | None = None
+    """Hashes of the training prompts, if they were kept."""
 
     def __init__(
         self,
@@ -61,7 +64,9 @@ class Policy(PackedModel):
         annotators: dict[str, int] | None = None,
         temperature: float = 1.0,
     ) -> None:
-        model, tokenizer = pretrained.load_pretrained(config.name, True, config.trust_remote_code)
+        model, tokenizer = pretrained.load_pretrained(
+            config.name, True, config.trust_remote_code, config.revision, config.tokenizer
+        )
         super().__init__(model)
         self.members, self.annotators, self.temperature = list(members), annotators or {}, temperature
         self.config = replace(

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.records import Feedback
+from hetrlhf.feedback.identity import prompt_keys
+from hetrlhf.feedback.records import TRAIN, Feedback
 from hetrlhf.models.policy import Policy
 from hetrlhf.modules.common import FeedbackModule
 from hetrlhf.modules.optimizer import adamw
@@ -26,6 +28,7 @@ class PolicyModule(FeedbackModule):
 
     @property
     def finished_model(self) -> Policy:
+        self.policy.trained = np.unique(prompt_keys(self.data.feedback.part(TRAIN)))
         return self.policy
 
     def check(self, feedback: Feedback) -> None:
