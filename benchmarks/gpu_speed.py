@@ -28,9 +28,9 @@ from reward_speed import PAIRS_A_STEP, WORKLOADS, bf16_is_native, workload_rows
 from torch import Tensor
 
 from hetrlhf.feedback.read import read_feedback
-from hetrlhf.models import attention
-from hetrlhf.models.packing import make_packs
-from hetrlhf.models.tokens import TextEncoder
+from hetrlhf.runtime import attention
+from hetrlhf.runtime.packing import make_packs
+from hetrlhf.runtime.tokens import TextEncoder
 
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 SHAPES = {

@@ -12,11 +12,11 @@ from torch._subclasses import FakeTensorMode
 
 from hetrlhf.api.arguments import fit_arguments, flattened
 from hetrlhf.api.configuration import Configured
-from hetrlhf.api.experiment_plan import Stage, read_plan
 from hetrlhf.cli.tables import table
-from hetrlhf.models import pretrained
-from hetrlhf.models.passes import Passes
+from hetrlhf.experiments.plan import Stage, read_plan
 from hetrlhf.modules import PPO, SFT, AxesReward, RewardModule
+from hetrlhf.runtime import pretrained
+from hetrlhf.runtime.passes import Passes
 
 LLAMA = {"vocab_size": 128_256, "intermediate_size": 14_336, "num_key_value_heads": 8}
 SHAPES = {  # the rest of each shape is its class's default
@@ -94,12 +94,12 @@ def main() -> None:
         weights = sum(weight.nbytes for weight in model.parameters())
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         # A gradient and two moments; and a policy without adapters keeps a bfloat16 reference of these parts.
-        twinned = not isinstance(module, RewardModule) and not module.backbone_config.lora_rank
-        held = weights + trained * (12 + 2 * twinned) + judge * isinstance(module, PPO)
+        has_reference = not isinstance(module, RewardModule) and not module.backbone_config.lora_rank
+        held = weights + trained * (12 + 2 * has_reference) + judge * isinstance(module, PPO)
         if isinstance(module, AxesReward):
             judge = weights - 2 * trained  # all frozen by the time that PPO follows it
         activations = activation_bytes(model, module.backbone_config.pass_tokens or PASS_TOKENS)
-        run = weights + 2 * trained * twinned
+        run = weights + 2 * trained * has_reference
         sizes = (
             held,
             activations,

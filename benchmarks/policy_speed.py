@@ -187,14 +187,18 @@ def trl_ppo(rows: Rows, folder: Path, samples: int, at_once: int | None = None, 
 def stock_best_of(rows: Rows, folder: Path, at_once: int = 4) -> float:
     import torch
 
-    tokenizer, model, judge = stock_tokenizer(), stock("CausalLM", 1), stock("SequenceClassification", 1)
+    tokenizer, model, reward_model = (
+        stock_tokenizer(),
+        stock("CausalLM", 1),
+        stock("SequenceClassification", 1),
+    )
     lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
     started = time.perf_counter()
     with torch.inference_mode():
         for row in rows:
             inputs = tokenizer(row["prompt"], return_tensors="pt").to(model.device)
             drawn = model.generate(**inputs, do_sample=True, top_k=0, num_return_sequences=BEST_OF, **lengths)
-            scores = torch.cat([judge(part, use_cache=False).logits for part in drawn.split(at_once)])
+            scores = torch.cat([reward_model(part, use_cache=False).logits for part in drawn.split(at_once)])
             tokenizer.decode(drawn[scores.argmax()])
     return time.perf_counter() - started
 

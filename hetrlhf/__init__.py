@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from hetrlhf.api.compare import compare
     from hetrlhf.api.confidence_set import confidence_set
     from hetrlhf.api.evaluate import evaluate
-    from hetrlhf.api.experiment import experiment
     from hetrlhf.api.export import export
     from hetrlhf.api.fit import fit
     from hetrlhf.api.generate import generate
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from hetrlhf.api.pool import pool
     from hetrlhf.api.reward_function import reward_function
     from hetrlhf.api.score import score
+    from hetrlhf.experiments.run import experiment
     from hetrlhf.runs.folder import load
 
 __all__ = [
@@ -46,7 +46,6 @@ def __getattr__(name: str) -> Any:
     if name in _PACKAGES:
         return importlib.import_module(f"hetrlhf.{name}")
     if name in __all__:
-        return getattr(
-            importlib.import_module("hetrlhf.runs.folder" if name == "load" else f"hetrlhf.api.{name}"), name
-        )
+        home = {"load": "runs.folder", "experiment": "experiments.run"}.get(name, f"api.{name}")
+        return getattr(importlib.import_module(f"hetrlhf.{home}"), name)
     raise AttributeError(f"module 'hetrlhf' has no attribute {name!r}")

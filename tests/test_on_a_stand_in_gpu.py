@@ -12,7 +12,7 @@ import hetrlhf
 from hetrlhf import modules
 from hetrlhf.api.arguments import shipped_config
 from hetrlhf.cli.main import COMMANDS, main
-from hetrlhf.models.pretrained import load_pretrained
+from hetrlhf.runtime.pretrained import load_pretrained
 from tests import tiny
 from tests.modules import cases
 from tests.stand_in_gpu import CUDA, stand_in_gpu

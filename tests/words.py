@@ -9,7 +9,7 @@ import transformers
 from hetrlhf.models.backbone import Backbone, BackboneConfig
 from hetrlhf.models.head import Head
 from hetrlhf.models.reward import RewardModel
-from hetrlhf.models.tokens import Tokens, to_bytes
+from hetrlhf.runtime.tokens import Tokens, to_bytes
 
 WORDS = list("abcdefghijklmn")
 EOS = 1

@@ -11,8 +11,8 @@ def read_and_pack(backbone: str, data: str) -> str:
 
     from hetrlhf.feedback.read import read_feedback
     from hetrlhf.models.backbone import describe
-    from hetrlhf.models.packing import make_packs
-    from hetrlhf.models.tokens import TextEncoder
+    from hetrlhf.runtime.packing import make_packs
+    from hetrlhf.runtime.tokens import TextEncoder
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(backbone)
     marks = [time.perf_counter()]

@@ -54,9 +54,9 @@ class OneTaste:
     def __init__(self, seed: int, many_prompts: bool, uneven: bool) -> None:
         self.random, self.many = random.Random(seed), many_prompts
         self.worth = {word: self.random.gauss(0, 0.7) for word in _WORDS}
-        # An uneven crowd's care varies severalfold, and one in eight answers at random.
-        cares = (self.random.lognormvariate(0, 0.7) * (self.random.random() > 1 / 8) for _ in range(24))
-        self.care = list(cares) if uneven else [1.0] * 24
+        # An uneven crowd's reliability varies severalfold, and one in eight answers at random.
+        reliability = (self.random.lognormvariate(0, 0.7) * (self.random.random() > 1 / 8) for _ in range(24))
+        self.reliability = list(reliability) if uneven else [1.0] * 24
 
     def choices(self) -> list[Row]:
         return [
@@ -94,7 +94,7 @@ class OneTaste:
         """All like short answers on some topics and long ones on others, and teams saw mostly one topic."""
         topics, strays, rows = self.random.choice([2, 4]), self.random.choice([0, 0, 0.1]), []
         for at in range(720):
-            who = at % len(self.care)
+            who = at % len(self.reliability)
             topic = self.random.randrange(topics) if self.random.random() < strays else who % topics
             forms, things = (self.random.choice(each if self.many else each[:2]) for each in _TOPICS[topic])
             prompt = forms.format(things) + (f" (ticket {at})" if self.many else "")
@@ -121,20 +121,22 @@ class OneTaste:
         for at in range(720):
             prompt, worth = self.random.choice(prompts)
             first, second = self.random.choice(list(combinations(worth, 2)))
-            yield prompt, (first, second), at % len(self.care), worth[first] - worth[second]
+            yield prompt, (first, second), at % len(self.reliability), worth[first] - worth[second]
 
     def _sittings(self) -> Iterator[tuple[str, int, dict[str, float]]]:
         """One person's noisy view of each of a prompt's texts."""
         prompts = list(self._prompts(4 if self.many else 16))
         for prompt, worth in prompts:
-            for who in self.random.sample(range(len(self.care)), 5 if self.many else len(self.care)):
+            for who in self.random.sample(
+                range(len(self.reliability)), 5 if self.many else len(self.reliability)
+            ):
                 texts = self.random.sample(
                     list(worth), 4 if self.many else 14 // math.isqrt(2 * len(prompts))
                 )
                 yield (
                     prompt,
                     who,
-                    {text: self.care[who] * worth[text] + self.random.gauss(0, 1.2) for text in texts},
+                    {text: self.reliability[who] * worth[text] + self.random.gauss(0, 1.2) for text in texts},
                 )
 
     def _as_pairs(self, scale: Callable[[float], float]) -> list[Row]:
@@ -146,7 +148,7 @@ class OneTaste:
         ]
 
     def _wins(self, who: int, margin: float, lean: float = 0) -> bool:
-        return self.random.random() < 1 / (1 + math.exp(-self.care[who] * margin - lean))
+        return self.random.random() < 1 / (1 + math.exp(-self.reliability[who] * margin - lean))
 
     @staticmethod
     def _row(prompt: Any, first: str, second: str, who: int, first_wins: bool) -> Row:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from hetrlhf.errors import InputError
-from hetrlhf.feedback import cells, layouts
-from hetrlhf.feedback.sources import Source, read_source, source_name
-from hetrlhf.feedback.tables import column_name
+from hetrlhf.feedback.io import cells, layouts
+from hetrlhf.feedback.io.sources import Source, read_source, source_name
+from hetrlhf.feedback.io.tables import column_name
 
 _MOST_VALUES = 8
 _UNKNOWN, _OTHER = "(not given)", "(other)"

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from hetrlhf.api.opening import Precision, Run, open_run, require_findable_annotators, require_preferences
 from hetrlhf.api.training_rows import read_preferences, without
+from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.records import ANONYMOUS
-from hetrlhf.feedback.sources import Source
 from hetrlhf.files import atomic, require_unused
 
 if TYPE_CHECKING:

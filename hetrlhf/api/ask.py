@@ -7,9 +7,9 @@ from typing import Any
 
 from hetrlhf.api.opening import Precision, Run, open_run, require_preferences
 from hetrlhf.errors import InputError
+from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import as_written
-from hetrlhf.feedback.sources import Source
 from hetrlhf.files import require_output_file, write_json_lines
 from hetrlhf.models.members import require_exact_ids
 

@@ -10,10 +10,11 @@ from hetrlhf.analysis.attributes import read_attributes
 from hetrlhf.api.opening import Precision
 from hetrlhf.api.training_rows import read_preferences
 from hetrlhf.errors import InputError
+from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.records import Feedback
-from hetrlhf.feedback.sources import Source
 from hetrlhf.files import atomic, require_unused, write_json
-from hetrlhf.models.config import BackboneConfig, Pooling
+from hetrlhf.models.config import BackboneConfig
+from hetrlhf.runtime.config import Pooling
 
 if TYPE_CHECKING:
     from hetrlhf.analysis.study import Study

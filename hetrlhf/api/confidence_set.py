@@ -7,9 +7,9 @@ from typing import Any, Literal, get_args
 from hetrlhf.api.opening import Run, about_run, open_run
 from hetrlhf.convex.confidence import ConfidenceSet, checked_level, fit_likelihood_ratio_set, paper_ellipsoid
 from hetrlhf.errors import InputError
+from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import TRAIN, UNSPLIT
-from hetrlhf.feedback.sources import Source
 from hetrlhf.models.evidence import Evidence
 from hetrlhf.models.uncertainty import member_ellipsoid
 

@@ -25,10 +25,10 @@ from hetrlhf.data import FeedbackDataModule
 from hetrlhf.errors import InputError
 from hetrlhf.models.backbone import fastest_dtype
 from hetrlhf.modules import FeedbackModule
-from hetrlhf.modules.last_checkpoint import LastCheckpoint
-from hetrlhf.modules.progress import ProgressLines
-from hetrlhf.modules.trainer_settings import require_supported
 from hetrlhf.runs.manifest import is_run
+from hetrlhf.training.last_checkpoint import LastCheckpoint
+from hetrlhf.training.progress import ProgressLines
+from hetrlhf.training.trainer_settings import require_supported
 
 _TRAINER_DEFAULTS = {
     "num_sanity_val_steps": 0,
@@ -128,7 +128,7 @@ def _adopt(callback: Any, checkpoints: Path) -> None:
     """Fit a callback of the user's own into the run."""
     if isinstance(callback, EarlyStopping | ModelCheckpoint) and "/" not in (callback.monitor or "/"):
         raise InputError(
-            f"trainer.callbacks: no figure is logged as '{callback.monitor}'; they are named as in "
+            f"trainer.callbacks: no metric is logged as '{callback.monitor}'; they are named as in "
             "TensorBoard, such as validation/log_loss for a reward and validation/loss for DPO"
         )
     if isinstance(callback, ModelCheckpoint) and Path(callback.dirpath or checkpoints).resolve() == (

@@ -19,9 +19,9 @@ from hetrlhf.api.sampling_options import PolicyRun, check_sampling, new_tokens_f
 from hetrlhf.api.training_rows import without
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.identity import prompt_keys, record_keys
+from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import SPLIT_NAMES, Feedback
-from hetrlhf.feedback.sources import Source
 from hetrlhf.files import require_output_file, write_json
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,7 @@ def evaluate(
     else:
         check_sampling(samples, max_new_tokens, None, seed)
         chosen, feedback = _rows_of(read_feedback(data, columns, responses_only=True), split)
-        judge = None if reward is None else open_run(reward, precision, cached=False)
+        reward_model = None if reward is None else open_run(reward, precision, cached=False)
         from hetrlhf.api.evaluate_policy import policy_metrics
 
         policy = open_policy(run, precision)  # type: ignore[arg-type]
@@ -68,7 +68,7 @@ def evaluate(
             logger.info(note)
         prompts = [feedback.prompts[prompt] for prompt in np.unique(feedback.prompt)]
         new_tokens = new_tokens_for(policy, max_new_tokens)
-        metrics = rows | policy_metrics(policy, judge, prompts, samples, new_tokens, seed)
+        metrics = rows | policy_metrics(policy, reward_model, prompts, samples, new_tokens, seed)
     if out is not None:
         write_json(out, metrics)
     return metrics

@@ -13,7 +13,7 @@ from hetrlhf.feedback.records import Prompt
 from hetrlhf.models.members import largest_member
 from hetrlhf.models.policy import REFERENCE, Policy
 from hetrlhf.models.policy.goal import member_rewards, sample_basis
-from hetrlhf.models.policy.outcomes import log_ratios, sample_figures
+from hetrlhf.models.policy.outcomes import log_ratios, sample_metrics
 from hetrlhf.models.policy.sampling import Samples, sample
 from hetrlhf.models.reward import RewardModel
 
@@ -50,7 +50,7 @@ def policy_metrics(
                 if member == REFERENCE
                 else log_ratios(policy, drawn.items, member)
             )
-            for name, values in sample_figures(drawn, ratios).items():
+            for name, values in sample_metrics(drawn, ratios).items():
                 sums[member][name] += float(values.mean(1).sum())
             if reward and anchor is not None and member != REFERENCE:
                 sums[member]["outcomes"] += _outcomes(reward, sample_basis(reward, own, drawn.texts), anchor)
@@ -71,13 +71,13 @@ def policy_metrics(
     served = _serving_policies(policy, reward)
     means = torch.stack([sums[own]["outcomes"][:, at] for at, own in enumerate(served)]) / len(prompts)
     members = {
-        name: _member_figures(row, len(prompts)) | {"policy": policy.members[own]}
+        name: _member_metrics(row, len(prompts)) | {"policy": policy.members[own]}
         for name, row, own in zip(reward.members, means.tolist(), served, strict=True)
     }
     shares = reward.member_weights().tolist()
     overall = {
-        figure: float(np.dot(shares, [each[figure] for each in members.values()]))
-        for figure in ("reward", "reference_reward", "gain", "win_rate")
+        metric: float(np.dot(shares, [each[metric] for each in members.values()]))
+        for metric in ("reward", "reference_reward", "gain", "win_rate")
     }
     worst = min(
         (name for name, share in zip(members, shares, strict=True) if share), key=lambda n: members[n]["gain"]
@@ -102,7 +102,7 @@ def _outcomes(reward: RewardModel, basis: Tensor, reference: Tensor) -> Tensor:
     return total
 
 
-def _member_figures(means: list[float], prompts: int) -> dict[str, Any]:
+def _member_metrics(means: list[float], prompts: int) -> dict[str, Any]:
     new, old, square, win_rate = means
     gain = new - old
     reach = (

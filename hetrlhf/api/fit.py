@@ -1,43 +1,19 @@
 """`hetrlhf.fit`."""
 
 import logging
-import shutil
-import signal
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning import Trainer
-from lightning.pytorch.utilities.exceptions import SIGTERMException
-
 from hetrlhf.api.arguments import apart_from_table, fit_arguments
 from hetrlhf.api.configuration import Configured
-from hetrlhf.api.opening import report_reading
-from hetrlhf.api.run_directory import LAST_CHECKPOINT, METRICS, STAGING, claimed, require_available
-from hetrlhf.data import FeedbackDataModule
-from hetrlhf.feedback.records import SPLIT_NAMES, TEST, VALIDATION
-from hetrlhf.feedback.sources import Source
-from hetrlhf.files import write_json
+from hetrlhf.api.run_directory import LAST_CHECKPOINT, claimed, require_available
+from hetrlhf.api.training_run import FitResult, train
+from hetrlhf.feedback.io.sources import Source
 from hetrlhf.models.config import Format1Backbone
-from hetrlhf.models.policy import Policy
-from hetrlhf.models.reward import RewardModel
-from hetrlhf.modules import FeedbackModule, RewardModule, ShardedStrategy
-from hetrlhf.modules.baseline import pooled_baseline
-from hetrlhf.modules.checkpoint_files import began_in_format_1
-from hetrlhf.runs.manifest import FORMAT_VERSION, MODEL_FOLDER
-
-logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class FitResult:
-    run_dir: Path
-    model: RewardModel | Policy
-    metrics: dict[str, Any]
-    data_path: str | None
-    is_main_process: bool
+from hetrlhf.modules import ShardedStrategy
+from hetrlhf.training.checkpoint_files import began_in_format_1
 
 
 def fit(
@@ -73,63 +49,4 @@ def fit_from_arguments(arguments: list[str], table: Source = None) -> FitResult:
         configured.model.backbone_config = Format1Backbone(**vars(configured.model.backbone_config))
     configured.model.prepare(configured.datamodule, isinstance(trainer.strategy, ShardedStrategy))
     with claimed(run_dir, config, resume) if trainer.is_global_zero else nullcontext():
-        return _train(configured.model, configured.datamodule, trainer, run_dir, resume)
-
-
-def _train(
-    module: FeedbackModule, data: FeedbackDataModule, trainer: Trainer, run_dir: Path, resume: bool
-) -> FitResult:
-    checkpoint = run_dir / LAST_CHECKPOINT if resume and (run_dir / LAST_CHECKPOINT).exists() else None
-    try:
-        trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
-    except SIGTERMException:  # with checkpoints off; its exit status would say that the run had finished
-        raise SystemExit(128 + signal.SIGTERM) from None
-    run_dir = trainer.strategy.broadcast(run_dir)  # each rank has made up its own default name
-    # Lightning has moved it to the CPU, and a run resumed after its last step has yet to finish its model.
-    module.to(trainer.strategy.root_device)
-
-    metrics: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        **module.counts,
-        "steps": trainer.global_step,
-    }
-    model = module.finished_model
-    _write_model(module, run_dir)
-    for split, run_split in ((VALIDATION, trainer.validate), (TEST, trainer.test)):
-        if data.has(split):
-            run_split(module, datamodule=data, verbose=False)
-        if results := module.results.get(SPLIT_NAMES[split]):
-            if isinstance(model, RewardModel):
-                results["unseen_annotator_rows"] = report_reading(
-                    model, data.feedback.part(split), notes=False
-                )
-            metrics[SPLIT_NAMES[split]] = results
-            if repeated := int(data.repeating_training(split).sum()):
-                results["trained_records"] = repeated
-    for name, baseline in (pooled_baseline(module) if isinstance(module, RewardModule) else {}).items():
-        metrics[name]["pooled"] = baseline
-    metrics["notes"] = data.feedback.notes
-    if isinstance(module, RewardModule) and module.choice:
-        losses = ", ".join(
-            f"{name} {loss:.3f}" for name, loss in module.choice["validation_log_loss"].items()
-        )
-        logger.info(
-            note := f"Kept the {module.choice['kept']} head, by log loss on the validation rows: {losses}."
-        )
-        metrics |= {"head": module.choice, "notes": (*data.feedback.notes, note)}
-    if trainer.is_global_zero:
-        write_json(run_dir / METRICS, metrics)
-    source = None if data.path is None else data.feedback.source
-    return FitResult(run_dir, model, metrics, source, trainer.is_global_zero)
-
-
-def _write_model(module: FeedbackModule, run_dir: Path) -> None:
-    """A resumed run may have finished before; its old model goes only once the new one is whole."""
-    staging = run_dir / STAGING
-    module.save(staging)
-    if module.trainer.is_global_zero:
-        (run_dir / METRICS).unlink(missing_ok=True)
-        if (run_dir / MODEL_FOLDER).exists():
-            (run_dir / MODEL_FOLDER).rename(staging / "replaced")
-        (staging / MODEL_FOLDER).rename(run_dir / MODEL_FOLDER)
-        shutil.rmtree(staging)
+        return train(configured.model, configured.datamodule, trainer, run_dir, resume)

@@ -19,9 +19,9 @@ from hetrlhf.api.sampling_options import (
     report_cut_prompts,
 )
 from hetrlhf.errors import InputError
+from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import ANONYMOUS, Feedback, as_written, group_indices
-from hetrlhf.feedback.sources import Source
 from hetrlhf.files import require_output_file, write_json_lines
 from hetrlhf.runs.manifest import is_run
 

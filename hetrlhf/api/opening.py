@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback
-from hetrlhf.models.config import Precision
 from hetrlhf.models.members import require_exact_ids
 from hetrlhf.runs.manifest import read_manifest
+from hetrlhf.runtime.config import Precision
 
 if TYPE_CHECKING:
     from hetrlhf.models.reward import RewardModel

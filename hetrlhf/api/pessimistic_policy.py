@@ -12,9 +12,9 @@ from hetrlhf import convex
 from hetrlhf.api.opening import Run, check_alpha_and_level, open_run
 from hetrlhf.convex.confidence import ConfidenceSet
 from hetrlhf.errors import InputError
+from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import group_indices
-from hetrlhf.feedback.sources import Source
 from hetrlhf.models.basis_doubt import BasisDoubt
 from hetrlhf.models.uncertainty import member_ellipsoid
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.opinions import as_distributions, pooled_shares, profiles
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import Feedback, as_written
-from hetrlhf.feedback.sources import Source
 from hetrlhf.files import require_output_file, write_json_lines
 
 

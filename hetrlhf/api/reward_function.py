@@ -8,7 +8,7 @@ import torch
 
 from hetrlhf.api.opening import Precision, Run, open_run
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.cells import identifier
+from hetrlhf.feedback.io.cells import identifier
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.models.head import POPULATION
 from hetrlhf.models.members import require_exact_ids

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from hetrlhf.errors import InputError
-from hetrlhf.models.config import BackboneConfig, Precision
+from hetrlhf.models.config import BackboneConfig
 from hetrlhf.runs.manifest import is_run
+from hetrlhf.runtime.config import Precision
 
 if TYPE_CHECKING:
     from hetrlhf.models.policy import Policy

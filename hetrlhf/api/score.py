@@ -16,9 +16,9 @@ from hetrlhf.api.opening import (
     report_reading,
     require_findable_annotators,
 )
+from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import ANONYMOUS, Feedback
-from hetrlhf.feedback.sources import Source
 from hetrlhf.files import require_output_file, write_json_lines
 
 if TYPE_CHECKING:

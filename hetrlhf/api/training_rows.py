@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from hetrlhf.errors import InputError
+from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import PADDING, TEST, Feedback
-from hetrlhf.feedback.sources import Source
 
 
 def read_preferences(data: Source, columns: Mapping[str, str] | None, purpose: str) -> Feedback:

@@ -143,8 +143,8 @@ def _bounds(
         influence = (alpha * rewards + share.log()).softmax(-1)
         intercept = aggregate_rewards(rewards, alpha, share) - (influence * rewards).sum(-1)
         reach = torch.maximum(rewards - lower, upper - rewards).where(share > 0, 0).amax(-1)
-        bent = intercept + alpha * reach.square() / 2 if alpha else intercept
-        bounds.append(_Bound(intercept.minimum(bent), intercept.maximum(bent), sets, influence, centred))
+        curved = intercept + alpha * reach.square() / 2 if alpha else intercept
+        bounds.append(_Bound(intercept.minimum(curved), intercept.maximum(curved), sets, influence, centred))
     return bounds, reference
 
 

@@ -27,11 +27,11 @@ def score_derivatives(loss: ScoreLoss, scores: Tensor) -> tuple[Tensor, Tensor]:
     """Each record's gradient [records, width] and Hessian [records, width, width] in its own scores."""
     with torch.inference_mode(False), torch.enable_grad():
         scores = scores.detach().clone().requires_grad_()
-        (slope,) = torch.autograd.grad(loss(scores).sum(), scores, create_graph=True)
-        bends = [
-            torch.autograd.grad(column.sum(), scores, retain_graph=True)[0] for column in slope.unbind(-1)
+        (gradients,) = torch.autograd.grad(loss(scores).sum(), scores, create_graph=True)
+        hessian_rows = [
+            torch.autograd.grad(column.sum(), scores, retain_graph=True)[0] for column in gradients.unbind(-1)
         ]
-    return slope.detach(), torch.stack(bends, -1)
+    return gradients.detach(), torch.stack(hessian_rows, -1)
 
 
 @dataclass(frozen=True)
@@ -65,11 +65,11 @@ class HeadLoss:
         return float(self.loss(self.features @ head).sum() + self.ridge * head @ head / 2)
 
     def derivatives(self, head: Tensor) -> tuple[Tensor, Tensor]:
-        slope, bend = score_derivatives(self.loss, self.features @ head)
+        gradients, hessians = score_derivatives(self.loss, self.features @ head)
         rows = self.features.flatten(0, 1)
-        bent = bend * self.features if bend.shape[-1] == 1 else bend @ self.features
-        hessian = rows.T @ bent.flatten(0, 1) + self.ridge * torch.ones_like(head).diag()
-        return slope.flatten() @ rows + self.ridge * head, hessian
+        weighted = hessians * self.features if hessians.shape[-1] == 1 else hessians @ self.features
+        hessian = rows.T @ weighted.flatten(0, 1) + self.ridge * torch.ones_like(head).diag()
+        return gradients.flatten() @ rows + self.ridge * head, hessian
 
     def fit(self) -> Tensor:
         """The head [d] of least loss."""

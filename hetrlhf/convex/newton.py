@@ -26,18 +26,18 @@ class Smooth(Protocol):
 
 @dataclass(frozen=True)
 class Quadratic:
-    """(head - centre)' matrix (head - centre) / 2 + slope . head."""
+    """(head - centre)' matrix (head - centre) / 2 + linear . head."""
 
     matrix: Tensor  # [d, d]
     centre: Tensor  # [d]
-    slope: Tensor  # [d]
+    linear: Tensor  # [d]
 
     def value(self, head: Tensor) -> float:
         offset = head - self.centre
-        return float(offset @ self.matrix @ offset / 2 + self.slope @ head)
+        return float(offset @ self.matrix @ offset / 2 + self.linear @ head)
 
     def derivatives(self, head: Tensor) -> tuple[Tensor, Tensor]:
-        return self.matrix @ (head - self.centre) + self.slope, self.matrix
+        return self.matrix @ (head - self.centre) + self.linear, self.matrix
 
 
 Constraint = tuple[Smooth, float]
@@ -105,7 +105,7 @@ class _Barrier:
         gradient, hessian = self.objective.derivatives(head)
         for function, limit in self.constraints:
             slack = limit - function.value(head)
-            slope, bend = function.derivatives(head)
-            gradient = gradient + self.weight / slack * slope
-            hessian = hessian + self.weight / slack * (bend + slope.outer(slope) / slack)
+            own_gradient, own_hessian = function.derivatives(head)
+            gradient = gradient + self.weight / slack * own_gradient
+            hessian = hessian + self.weight / slack * (own_hessian + own_gradient.outer(own_gradient) / slack)
         return gradient, hessian

@@ -10,7 +10,9 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from hetrlhf.errors import InputError
-from hetrlhf.feedback import cells, layouts, tldr
+from hetrlhf.feedback.io import cells, layouts, tldr
+from hetrlhf.feedback.io.sources import Source, read_source, source_name
+from hetrlhf.feedback.io.tables import Coded, Table, column_name
 from hetrlhf.feedback.records import (
     ANONYMOUS,
     PADDING,
@@ -22,8 +24,6 @@ from hetrlhf.feedback.records import (
     Kind,
     Prompt,
 )
-from hetrlhf.feedback.sources import Source, read_source, source_name
-from hetrlhf.feedback.tables import Coded, Table, column_name
 
 MAX_RECORD_CELLS = 200_000_000
 _SAMPLED_IDS = 200

@@ -17,7 +17,7 @@ _MEANS = ("accuracy", "log_loss", "calibration_error")
 class ComparisonMetrics(Metric):
     """Sums only, so that ranks and batches of any size combine exactly. A tie is half right.
 
-    `itemised` adds each annotator's own figures.
+    `itemised` adds each annotator's own metrics.
     """
 
     full_state_update = False
@@ -53,11 +53,11 @@ class ComparisonMetrics(Metric):
     def compute(self) -> dict[str, Any]:
         sums, gaps = self.by_annotator.cpu(), self.by_bin.cpu()
         judged = sums[:-1, 0].nonzero()[:, 0]
-        each = _figures(sums[judged], gaps[judged])
+        each = _metrics(sums[judged], gaps[judged])
         enough = each[:, 0] >= FEWEST_RECORDS
         ranked = each[enough] if enough.any() else each
         worst = ranked[ranked[:, 1].argsort(stable=True)[: math.ceil(WORST_SHARE * len(ranked))]]
-        results = _named(_figures(sums.sum(0), gaps.sum(0)).tolist())
+        results = _named(_metrics(sums.sum(0), gaps.sum(0)).tolist())
         results["accuracy_interval"] = accuracy_interval(sums[:, :2], self.by_prompt.cpu())
         if len(worst):
             results |= zip((f"worst_{name}" for name in _MEANS), worst.mean(0)[1:].tolist(), strict=True)
@@ -88,11 +88,11 @@ def accuracy_interval(*groupings: Tensor) -> list[float]:
     return [float((accuracy + pull / 2 + side * half) / (1 + pull)) for side in (-1, 1)]
 
 
-def _figures(sums: Tensor, gaps: Tensor) -> Tensor:
+def _metrics(sums: Tensor, gaps: Tensor) -> Tensor:
     """The records, and then `_MEANS`: [..., 3], [..., BINS] -> [..., 4]."""
     totals = torch.cat([sums[..., 1:], gaps.abs().sum(-1, keepdim=True)], -1)
     return torch.cat([sums[..., :1], totals / sums[..., :1]], -1)
 
 
-def _named(figures: list[float]) -> dict[str, Any]:
-    return {"records": int(figures[0]), **dict(zip(_MEANS, figures[1:], strict=True))}
+def _named(metrics: list[float]) -> dict[str, Any]:
+    return {"records": int(metrics[0]), **dict(zip(_MEANS, metrics[1:], strict=True))}

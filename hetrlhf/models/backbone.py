@@ -15,16 +15,16 @@ from tqdm.auto import tqdm
 
 from hetrlhf.feedback.identity import Keys
 from hetrlhf.feedback.records import Feedback
-from hetrlhf.models import pretrained, verify
-from hetrlhf.models.cache import StateCache
 from hetrlhf.models.config import BackboneConfig
 from hetrlhf.models.head import Representation
 from hetrlhf.models.overlap import word_overlap
-from hetrlhf.models.packed_model import Job, PackedModel, fastest_dtype
-from hetrlhf.models.packing import Pack
-from hetrlhf.models.passes import Passes
-from hetrlhf.models.sentence_model import SentenceModel, sentence_model
-from hetrlhf.models.tokens import ApartEncoder, TextEncoder, Tokens, truncated_records
+from hetrlhf.runtime import pretrained, verify
+from hetrlhf.runtime.cache import StateCache
+from hetrlhf.runtime.packed_model import Job, PackedModel, fastest_dtype
+from hetrlhf.runtime.packing import Pack
+from hetrlhf.runtime.passes import Passes
+from hetrlhf.runtime.sentence_model import SentenceModel, sentence_model
+from hetrlhf.runtime.tokens import ApartEncoder, TextEncoder, Tokens, truncated_records
 
 __all__ = ["Backbone", "BackboneConfig", "describe", "fastest_dtype"]
 
@@ -52,6 +52,8 @@ def describe(feedback: Feedback, features: Tensor, prompt: Tensor | None = None)
 
 class Backbone(PackedModel):
     """The pretrained model under a reward's head."""
+
+    config: BackboneConfig
 
     def __init__(self, config: BackboneConfig) -> None:
         model, tokenizer = pretrained.load_pretrained(

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.cells import identifier
 from hetrlhf.feedback.identity import trained_keys
+from hetrlhf.feedback.io.cells import identifier
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import PADDING, Feedback
 from hetrlhf.functional.aggregation import member_shares

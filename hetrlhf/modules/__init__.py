@@ -1,9 +1,6 @@
 """One LightningModule per algorithm."""
 
-from hetrlhf.modules.axes import AxesReward
-from hetrlhf.modules.base import RewardModule
-from hetrlhf.modules.clustered import ClusteredReward
-from hetrlhf.modules.common import FeedbackModule
+from hetrlhf.modules.base import FeedbackModule
 from hetrlhf.modules.policy.base import PolicyModule
 from hetrlhf.modules.policy.cluster_dpo import ClusterDPO
 from hetrlhf.modules.policy.dpo import DPO
@@ -11,9 +8,12 @@ from hetrlhf.modules.policy.pop_dpo import POPDPO
 from hetrlhf.modules.policy.ppo import PPO
 from hetrlhf.modules.policy.ppo_config import KLConfig, RewardConfig, RolloutConfig, UpdateConfig
 from hetrlhf.modules.policy.sft import SFT
-from hetrlhf.modules.pooled import PooledReward
-from hetrlhf.modules.shared import SharedReward
-from hetrlhf.modules.strategy import ShardedStrategy
+from hetrlhf.modules.reward.axes import AxesReward
+from hetrlhf.modules.reward.base import RewardModule
+from hetrlhf.modules.reward.clustered import ClusteredReward
+from hetrlhf.modules.reward.pooled import PooledReward
+from hetrlhf.modules.reward.shared import SharedReward
+from hetrlhf.training.strategy import ShardedStrategy
 
 __all__ = [
     "DPO",

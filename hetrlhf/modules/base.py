@@ -1,241 +1,205 @@
-"""What every reward LightningModule does. A subclass says which head trains, and how it is finished."""
+"""What reward and policy LightningModules share: reading before loading, precision, and checkpoints."""
 
-import copy
-from functools import partial
+import logging
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor
 
 from hetrlhf.data.datamodule import FeedbackDataModule
-from hetrlhf.data.loader import Batch
-from hetrlhf.feedback.records import TRAIN, VALIDATION, Feedback, Kind
-from hetrlhf.metrics.measure import log_loss, measure, metric_for
-from hetrlhf.models.backbone import Backbone, BackboneConfig
-from hetrlhf.models.head import Representation
-from hetrlhf.models.objective import preference_loss
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.read import require_kind
+from hetrlhf.feedback.records import TRAIN, Feedback, Kind
+from hetrlhf.models.config import BackboneConfig
+from hetrlhf.models.policy import Policy
 from hetrlhf.models.reward import RewardModel
-from hetrlhf.modules.bank import FeatureBank
-from hetrlhf.modules.common import FeedbackModule
-from hetrlhf.modules.optimizer import OptimizerConfig, adamw
-from hetrlhf.modules.pacing import Pacer
-from hetrlhf.modules.parts import parts_of_step, with_own_items
-from hetrlhf.modules.ranks import over_ranks
-from hetrlhf.modules.reporting import log_metrics
+from hetrlhf.modules.optimizer import OptimizerConfig
+from hetrlhf.runs.folder import load, save, trusts_remote_code
+from hetrlhf.runs.manifest import FORMAT_VERSION, is_run, pretrained_source
+from hetrlhf.runtime.heap import keep_freed_memory
+from hetrlhf.runtime.mapped import mapped_weights
+from hetrlhf.runtime.packed_model import PackedModel
+from hetrlhf.runtime.sharding import gathered
+from hetrlhf.runtime.tokens import truncated_records
+from hetrlhf.training import checkpoints
+from hetrlhf.training.bank import TokenBank
+from hetrlhf.training.checkpoint_files import CheckpointFiles
+from hetrlhf.training.parts import StepInParts
+from hetrlhf.training.screening import identical_as_encoded
+from hetrlhf.training.strategy import ShardedStrategy
+from hetrlhf.training.trainer_settings import DTYPES, require_supported
+
+logger = logging.getLogger(__name__)
 
 
-class RewardModule(FeedbackModule):
-    """Trains in two stages: gradient steps on the backbone and a head, then `finish` on fixed features.
+class FeedbackModule(StepInParts):
+    """Anything that `hetrlhf fit` trains."""
 
-    On a fully frozen backbone there is only the second stage, and an epoch is a single step.
-    """
-
-    kinds: ClassVar[tuple[Kind, ...]] = ("comparisons", "rankings")
-    working: RewardModel
+    kinds: ClassVar[tuple[Kind, ...]]
+    responses_only: ClassVar[bool] = False
+    """Whether a table's ranks, ratings and probabilities are ignored."""
+    data: FeedbackDataModule
+    counts: dict[str, int]
+    """For metrics.json: train_records, train_tokens, truncated and dropped."""
 
     def __init__(
         self, backbone: BackboneConfig | None = None, optimizer: OptimizerConfig | None = None
     ) -> None:
-        super().__init__(backbone, optimizer)
-        self.choice: dict[str, Any] = {}
-        """Where there were `rivals`: the name of the head `kept`, and each one's `validation_log_loss`."""
-        self._stamp = 0  # counts the times that the backbone's weights have changed
-        self._finished: list[RewardModel] = []  # in a list, to keep it out of checkpoints
-
-    def start(self, backbone: Backbone, training: Feedback) -> RewardModel:
-        """The model that the gradient steps train."""
-        raise NotImplementedError
-
-    def finish(self, working: RewardModel, representation: Representation, training: Feedback) -> RewardModel:
-        """The model to keep. `working` has a copy of the trained head, on the CPU."""
-        raise NotImplementedError
-
-    def rivals(
-        self, working: RewardModel, representation: Representation, training: Feedback
-    ) -> dict[str, RewardModel]:
-        """If `has_rivals`: models by name, to replace `finish`'s if the validation rows favour one."""
-        raise NotImplementedError
-
-    def has_rivals(self) -> bool:
-        return False
-
-    def needs_final_features(self) -> bool:
-        """Whether to encode the training texts again with the final weights, for `finish` and the anchors."""
-        return True
-
-    def solves_head(self) -> bool:
-        """Whether there is only the second stage."""
-        return self.backbone.fully_frozen
-
-    def load_backbone(self) -> Backbone:
-        return Backbone(self.source_config())
-
-    def record_losses(self, representation: Representation, feedback: Feedback) -> Tensor:
-        """[records], for records whose items index `representation`."""
-        items, head = torch.from_numpy(feedback.items).to(self.device), self.working.head
-        scores = head(representation, items, self._lookup[feedback.annotator, None].to(self.device))
-        return preference_loss(feedback.kind, scores, torch.from_numpy(feedback.values).to(scores), head.link)
+        """
+        Args:
+            backbone: the pretrained model, and how much of it trains.
+            optimizer: AdamW's settings.
+        """
+        super().__init__()
+        self.backbone_config = backbone or BackboneConfig()
+        self.optimizer_config = optimizer or OptimizerConfig()
+        self.strict_loading = False  # checkpoints leave the frozen weights out
+        self.results: dict[str, dict[str, Any]] = {}
+        """The latest metrics on each held-out split."""
+        self.reward_models: list[RewardModel] = []
+        """Reward runs that training consults: placed and sharded with the backbone, and not saved."""
+        self.sources: dict[str, str] = {}
+        """A digest of each thing that a resumed run reads again, since checkpoints leave it out."""
+        self._loss: tuple[Tensor, float] | None = None
 
     @property
-    def backbone(self) -> Backbone:
-        return self.bank.backbone
+    def backbone(self) -> PackedModel:
+        """The pretrained model that is being trained."""
+        raise NotImplementedError
 
     @property
-    def finished_model(self) -> RewardModel:
-        return self.reward_model
-
-    @property
-    def reward_model(self) -> RewardModel:
-        """The finished model, as `hetrlhf.load` will give it."""
-        if not self._finished:
-            representation, training = self.training_features(fresh=self.needs_final_features())
-            held, judged = self.data.feedback.part(VALIDATION), None
-            if self.has_rivals() and len(held.pairs()):
-                judged = self.features_of(held), held.compact()
-            # One rank fits it for all, so that they cannot disagree on a head or a cluster.
-            model: Any = (
-                self._finish(representation, training, judged) if self.trainer.is_global_zero else None
-            )
-            if self.trainer.world_size > 1:
-                if model is not None:
-                    del model.backbone
-                model, self.choice = self.trainer.strategy.broadcast((model, self.choice))
-                model.backbone = self.backbone
-            self._finished, self._finished_lookup = [model], model.member_lookup(self.data.feedback)
-        return self._finished[0]
-
-    def _finish(
-        self, representation: Representation, training: Feedback, held: tuple[Representation, Feedback] | None
-    ) -> RewardModel:
-        working = self.working
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            head = copy.deepcopy(working.head).cpu()
-            copied = RewardModel(
-                working.backbone, head, working.member_kind, working.members, working.annotators
-            )
-            model = self.finish(copied, representation, training)
-            if held:
-                models = {"personal": model} | self.rivals(copied, representation, training)
-                losses = {
-                    name: log_loss(each.head, *held, each.member_lookup(held[1]))
-                    for name, each in models.items()
-                }
-                self.choice = {"kept": min(losses, key=losses.__getitem__), "validation_log_loss": losses}
-                model = models[self.choice["kept"]]
-            model.summarise(representation, training)
-        return model
-
-    def training_features(self, fresh: bool) -> tuple[Representation, Feedback]:
-        """The records trained on, renumbered, and their items' features."""
-        trained = self._trained_on_any_rank().numpy()
-        training = self.data.feedback.select(trained if trained.any() else self.data.feedback.split == TRAIN)
-        return self.features_of(training, fresh), training.compact()
-
-    def features_of(self, records: Feedback, fresh: bool = True) -> Representation:
-        """For the items of `records.compact()`: from the present weights, or from when each last trained."""
-        oldest = self._stamp if fresh else 0
-        with torch.inference_mode(False):
-            return self.bank.fetch_together(
-                records.mentioned_items(), self._stamp, oldest, self.trainer.strategy
-            )
+    def finished_model(self) -> RewardModel | Policy:
+        """The model as `hetrlhf.load` will give it. Every rank must ask for it."""
+        raise NotImplementedError
 
     def build(self, data: FeedbackDataModule) -> None:
-        self.bank = FeatureBank(self.load_backbone(), data.feedback)
-        self.screen(data, self.bank)
-        data.whole = self.solves_head()
-        self.working = self.start(self.backbone, data.feedback.part(TRAIN).compact())
-        self._lookup = self.working.member_lookup(data.feedback)
-        self._pacer = Pacer(self.bank)
-        self.metric = metric_for(data.feedback)
-        self._trained = torch.zeros(len(data.feedback), dtype=torch.bool)
+        """Load the backbone, and make all that depends on the checked data."""
+        raise NotImplementedError
 
-    def configure_optimizers(self) -> Any:
-        return adamw(self.optimizer_config, self.working.backbone, self.working.head)
+    def check(self, feedback: Feedback) -> None:
+        """Refuse unsuitable feedback. It runs before the backbone loads."""
+        require_kind(feedback, self.kinds, type(self).__name__)
 
-    def training_step(self, batch: Batch, batch_index: int) -> Tensor:
-        self._trained[batch.records] |= batch.weight > 0
-        head = self.working.head
-        if self.solves_head():
-            _ = self.reward_model
-            return 0 * torch.stack([weight.sum() for weight in head.parameters()]).sum()
-        self._finished.clear()
-        losses = [partial(self._summed_loss, part) for part in parts_of_step(batch.feedback, self.bank)]
-        loss, total = self.backward_in_parts(losses, batch.weight)
-        self.log_loss(total, batch.weight * len(batch.records))
-        # Each record carries an equal part of the prior.
-        return loss + head.penalty() * len(batch.records) / self.counts["train_records"] * batch.weight
+    def prepare(self, data: FeedbackDataModule, for_sharding: bool = False) -> None:
+        """Read and check the data, then build the model. Once is enough."""
+        if not hasattr(self, "data"):
+            data.view = data.as_read(self.responses_only)
+            self.check(data.feedback)
+            with mapped_weights() if for_sharding else nullcontext():
+                self.build(data)
+            self.sources |= checkpoints.backbone_digests(self.backbone)
+            self.data, self._view = data, data.view
+        elif data is not self.data:
+            raise InputError("this module was set up on other data; use hetrlhf.evaluate for new feedback")
+        data.view = self._view
 
-    def _summed_loss(self, records: Feedback) -> Tensor:
-        items, records = with_own_items(records)
-        return self.record_losses(self.bank.encode(items, self._stamp), records).sum()
+    def source_config(self) -> BackboneConfig:
+        """`backbone`, with a policy run's name replaced by the model that it trained."""
+        config = self.backbone_config
+        trusted = config.trust_remote_code or (is_run(config.name) and trusts_remote_code())
+        return replace(config, name=pretrained_source(config.name, trusted), trust_remote_code=trusted)
 
-    def on_train_batch_start(self, batch: Batch, batch_index: int) -> None:
-        self._pacer.before_step(self.trainer, batch, batch_index)
+    def add_reward_model(self, run: str) -> RewardModel:
+        """Load a reward run into `reward_models`."""
+        reward_model = load(run, "fp32", "cpu", self.backbone_config.trust_remote_code)
+        reward_model.backbone.skip_caches()
+        self.reward_models.append(reward_model)
+        return reward_model
 
-    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_index: int) -> None:
-        self._pacer.after_step(self.trainer, batch_index)
+    def screen(self, data: FeedbackDataModule, bank: TokenBank) -> None:
+        """Leave out the training records that tokenising made pointless, and count the rest."""
+        truncated = truncated_records(data.feedback.part(TRAIN), bank.tokens)
+        if truncated:
+            logger.info(f"{truncated:,} training records are cut to {bank.backbone.text.longest:,} tokens.")
+        identical: np.ndarray = identical_as_encoded(data.feedback, bank.tokens) & (
+            data.feedback.split == TRAIN
+        )
+        data.leave_out(identical, "their responses are the same once tokenised and cut to length")
+        training = data.feedback.part(TRAIN)
+        self.counts = {
+            "train_records": len(training),
+            "train_tokens": bank.encoded_length(training),
+            "truncated": truncated,
+            "dropped": int(identical.sum()),
+        }
 
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self._stamp += not self.working.backbone.fully_frozen
+    def log_loss(self, summed: Tensor, count: float) -> None:
+        """Show as train/loss the sum of `summed` [] over the ranks, divided by the sum of `count`."""
+        self._loss = (summed.detach(), count)
 
-    def on_train_end(self) -> None:
-        super().on_train_end()
-        _ = self.reward_model
+    def on_after_backward(self) -> None:
+        if self._loss is not None:
+            (summed, count), self._loss = self._loss, None
+            both = self.trainer.strategy.reduce(
+                torch.stack([summed, summed.new_tensor(count)]), reduce_op="sum"
+            )
+            self.log("train/loss", both[0] / both[1], prog_bar=True, batch_size=1)
 
-    def validation_step(self, batch: Batch, batch_index: int) -> None:
-        if not batch.weight:
-            return
-        items, feedback = with_own_items(batch.feedback)
-        with torch.autocast(self.device.type, enabled=False):
-            representation = self.bank.fetch(items, self._stamp, self._stamp)
-            if self._finished:
-                measure(self.metric, self.reward_model.head, representation, feedback, self._finished_lookup)
-            else:
-                measure(
-                    self.metric, self.working.head, representation.to(self.device), feedback, self._lookup
-                )
+    def save(self, run: str | Path) -> None:
+        """Write the finished model into a run folder. Every rank must call it."""
+        model = self.finished_model
+        self.trainer.strategy.barrier()
+        with gathered(model, wanted=self.trainer.is_global_zero):
+            if self.trainer.is_global_zero:
+                save(model, run)
+        self.trainer.strategy.barrier()
 
-    test_step = validation_step
+    def setup(self, stage: str) -> None:
+        data = self.trainer.datamodule  # type: ignore[attr-defined]
+        if not isinstance(data, FeedbackDataModule):
+            raise InputError("pass a FeedbackDataModule: trainer.fit(module, datamodule=data)")
+        require_supported(self.trainer)
+        strategy = self.trainer.strategy
+        if type(strategy.checkpoint_io) is TorchCheckpointIO:
+            strategy.checkpoint_io = CheckpointFiles()
+        self.prepare(data, isinstance(strategy, ShardedStrategy))
+        for model in self._packed_models:
+            if not model.sharded:
+                model.compute_in(DTYPES[self.trainer.precision])
 
-    def on_validation_start(self) -> None:
-        # Outside a fit, it is the finished model that is asked about.
-        if self.trainer.state.fn != "fit":
-            _ = self.reward_model
-
-    on_test_start = on_validation_start
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint["trained_records"] = self._trained_on_any_rank()[self.data.feedback.split == TRAIN]
-        if not (self.needs_final_features() or self.backbone.fully_frozen):
-            # The finished model is summarised from these, and the weights that gave them are gone.
-            items = self._training_items
-            self.bank.share(items, self.trainer.strategy)
-            checkpoint["features"] = (self.bank.stored.features[items], self.bank.stamp[items], self._stamp)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        if saved := checkpoint.get(type(self.data).__qualname__):
-            self.data.load_state_dict(saved)  # Lightning would check the rows only after they are used here
-        self._trained[self.data.feedback.split == TRAIN] = checkpoint["trained_records"]
-        self._finished.clear()
-        self.bank.forget()
-        if "features" in checkpoint:
-            items = self._training_items
-            self.bank.stored.features[items], self.bank.stamp[items], self._stamp = checkpoint["features"]
+    def configure_model(self) -> None:
+        strategy = self.trainer.strategy
+        if isinstance(strategy, ShardedStrategy):
+            strategy.shard(self._packed_models)
+        else:
+            for reward_model in self.reward_models:
+                reward_model.backbone.to(strategy.root_device)
 
     @property
-    def _training_items(self) -> np.ndarray:
-        return self.data.feedback.part(TRAIN).mentioned_items()
-
-    def _trained_on_any_rank(self) -> Tensor:
-        return over_ranks(self._trained.int(), "max", self.trainer.strategy).bool()
+    def _packed_models(self) -> list[PackedModel]:
+        return [self.backbone, *(reward_model.backbone for reward_model in self.reward_models)]
 
     def report(self, split: str) -> None:
-        self.trainer.strategy.barrier()  # the metric's own collectives do not go through the strategy
-        if not self.trainer.sanity_checking:
-            self.results[split] = self.metric.compute()
-            log_metrics(self, split, self.results[split])
-        with torch.inference_mode(False):  # or a later fit could not add to its new states
-            self.metric.reset()
+        """Put the metrics that the held-out steps have gathered in `results`, and log them."""
+        raise NotImplementedError
+
+    def on_validation_epoch_end(self) -> None:
+        self.report("validation")
+
+    def on_test_epoch_end(self) -> None:
+        self.report("test")
+
+    def on_train_start(self) -> None:
+        if self.device.type == "cpu" and not self.backbone.fully_frozen:
+            keep_freed_memory()
+
+    def on_train_end(self) -> None:
+        checkpoints.require_finite_weights(self)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.require_finite_weights(self)
+        checkpoint["format_version"] = FORMAT_VERSION
+        checkpoint["began_in_format"] = 1 if self.data.as_format_1 else FORMAT_VERSION
+        checkpoint["sources"], checkpoint["revision"] = self.sources, self.backbone.revision
+        checkpoints.leave_out_frozen(self, checkpoint)
+        checkpoints.settle_position(self, checkpoint)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.require_known_format(checkpoint)
+        checkpoints.require_same_sources(self.sources, checkpoint)
+        checkpoints.require_all_trained(self, checkpoint)

@@ -1,14 +1,13 @@
-"""AdamW with a linear warm-up, as in Appendix J, and gradient clipping."""
+"""AdamW with a linear warm-up, as in Appendix J."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from hetrlhf.errors import InputError
-from hetrlhf.models.sharding import is_sharded, local
+from hetrlhf.runtime.sharding import is_sharded
 
 
 @dataclass
@@ -54,22 +53,3 @@ def adamw(config: OptimizerConfig, backbone: nn.Module, head: nn.Module | None) 
     warmup = max(config.warmup_steps, 1)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1.0, (step + 1) / warmup))
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
-
-
-@torch.no_grad()
-def clip_gradients(optimizer: torch.optim.Optimizer, limit: float, by_value: bool) -> None:
-    """Lightning can clip neither a sharded gradient nor, under mixed precision, a fused optimiser's."""
-    gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    own = [local(gradient) for gradient in gradients]
-    if by_value or not own:
-        for gradient in own:
-            gradient.clamp_(-limit, limit)
-        return
-    squares = torch.stack(torch._foreach_norm(own)).square()
-    total = squares.sum()
-    split = torch.tensor([isinstance(gradient, DTensor) for gradient in gradients])
-    if split.any():
-        total = squares[split].sum()
-        torch.distributed.all_reduce(total)
-        total += squares[~split].sum()
-    torch._foreach_mul_(own, (limit / (total.sqrt() + 1e-6)).clamp(max=1))

@@ -9,10 +9,10 @@ from peft.utils.constants import DUMMY_TARGET_MODULES, SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import save_file
 from torch import Tensor
 
-from hetrlhf.models import pretrained
 from hetrlhf.models.policy import REFERENCE, Policy
-from hetrlhf.models.tokens import undated
 from hetrlhf.runs.export_text import chat_template, write_card
+from hetrlhf.runtime import pretrained
+from hetrlhf.runtime.tokens import undated
 
 BASE_FOLDER = "base"
 

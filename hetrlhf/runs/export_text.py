@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from hetrlhf.models.tokens import TextEncoder, to_ids, undated
+from hetrlhf.runtime.tokens import TextEncoder, to_ids, undated
 
 # The layout that `TextEncoder` gives a conversation when the tokenizer has no template.
 _PLAIN_TURNS = (

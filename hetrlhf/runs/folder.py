@@ -8,7 +8,6 @@ from safetensors import SafetensorError
 
 from hetrlhf.errors import InputError
 from hetrlhf.files import atomic, require_unused
-from hetrlhf.models.config import Precision
 from hetrlhf.models.policy import Policy
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.runs.manifest import (
@@ -20,6 +19,7 @@ from hetrlhf.runs.manifest import (
 )
 from hetrlhf.runs.policy import read_policy, write_policy
 from hetrlhf.runs.reward import read_reward, write_reward
+from hetrlhf.runtime.config import Precision
 
 
 def save(model: RewardModel | Policy, run: str | Path) -> None:

@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 
 import hetrlhf
 from hetrlhf import InputError
-from hetrlhf.analysis.figure2 import summarise
-from hetrlhf.api import experiment_runs
 from hetrlhf.cli.main import main
+from hetrlhf.experiments import stages as experiment_runs
+from hetrlhf.experiments.figure2 import summarise
 from hetrlhf.modules import RewardModule
 from tests.tiny import simulated_rows, write_rows
 
@@ -202,7 +202,7 @@ def test_experiment_2_shows_each_alphas_own_outputs(model, votes, tmp_path, monk
         assert found["outputs"] == [greedy] != results["before"] and greedy.strip() in html.unescape(page)
         assert (tuple(found["members"]), found["prompts"]) == (axes, 3)
 
-    monkeypatch.setattr("hetrlhf.api.experiment.evaluate", lambda *_, **__: pytest.fail("judged again"))
+    monkeypatch.setattr("hetrlhf.experiments.run.evaluate", lambda *_, **__: pytest.fail("judged again"))
     assert hetrlhf.experiment("conf/paper/experiment2.yaml", tmp_path / "out", changes) == results
 
 

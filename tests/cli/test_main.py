@@ -15,7 +15,8 @@ import hetrlhf
 from hetrlhf.cli.main import main
 from hetrlhf.data import FeedbackDataModule
 from hetrlhf.models.config import BackboneConfig
-from hetrlhf.modules import PooledReward, progress
+from hetrlhf.modules import PooledReward
+from hetrlhf.training import progress
 from tests.tiny import simulated_rows, train, write_rows
 
 SHARED = [

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from hetrlhf.cli.main import COMMANDS, main
-from hetrlhf.models import pretrained
+from hetrlhf.runtime import pretrained
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

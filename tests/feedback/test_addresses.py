@@ -17,7 +17,7 @@ import pytest
 from hetrlhf import InputError
 from hetrlhf.addresses import public_name
 from hetrlhf.cli.main import main
-from hetrlhf.feedback import tldr
+from hetrlhf.feedback.io import tldr
 from hetrlhf.feedback.read import read_feedback
 from tests.feedback.test_tldr import RECORDS
 from tests.tiny import simulated_rows, write_rows

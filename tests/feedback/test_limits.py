@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hetrlhf import InputError
-from hetrlhf.feedback import cells, formats
+from hetrlhf.feedback.io import cells, formats
 from hetrlhf.feedback.read import read_feedback
 from tests.feedback.test_read import FILES
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hetrlhf import InputError
-from hetrlhf.feedback import formats, tables
+from hetrlhf.feedback.io import formats, tables
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import TEST, TRAIN, UNSPLIT, VALIDATION
 from tests.tiny import write_rows

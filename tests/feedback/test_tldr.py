@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from hetrlhf import InputError
-from hetrlhf.feedback import sources, tables, tldr
+from hetrlhf.feedback.io import sources, tables, tldr
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import TRAIN, VALIDATION
 from hetrlhf.feedback.splits import assign_splits

@@ -7,8 +7,8 @@ import transformers
 from hetrlhf import InputError
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.models.backbone import Backbone, BackboneConfig
-from hetrlhf.models.passes import Passes
-from hetrlhf.models.tokens import to_ids
+from hetrlhf.runtime.passes import Passes
+from hetrlhf.runtime.tokens import to_ids
 from tests.tiny import ARCHITECTURES, simulated_rows
 
 RUN_UNPACKED = {"gpt_neo", "bloom", "mamba", "bert"}

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from hetrlhf.feedback.read import read_feedback
-from hetrlhf.models import tokens
 from hetrlhf.models.backbone import Backbone, BackboneConfig
-from hetrlhf.models.cache import StateCache
-from hetrlhf.models.passes import Passes
+from hetrlhf.runtime import tokens
+from hetrlhf.runtime.cache import StateCache
+from hetrlhf.runtime.passes import Passes
 from tests import tiny
 
 ROW = {"prompt": [{"role": "user", "content": "Plan a trip."}], "response": " Take the train."}

@@ -13,8 +13,8 @@ import hetrlhf
 from hetrlhf import InputError
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.models.backbone import Backbone, BackboneConfig
-from hetrlhf.models.mapped import mapped_weights
 from hetrlhf.models.policy import Policy
+from hetrlhf.runtime.mapped import mapped_weights
 from tests import tiny
 
 ROWS = [{"prompt": "Plan a trip.", "response": text} for text in (" Take the train.", " Walk." * 40)]

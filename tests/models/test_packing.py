@@ -2,8 +2,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hetrlhf.models.packing import encoded_length, make_packs
-from hetrlhf.models.tokens import Tokens, count, to_bytes, to_ids
+from hetrlhf.runtime.packing import encoded_length, make_packs
+from hetrlhf.runtime.tokens import Tokens, count, to_bytes, to_ids
 
 IDS = st.lists(st.integers(1, 3), max_size=9).map(to_bytes)
 GROUPS = st.dictionaries(IDS, st.lists(IDS.filter(len), min_size=1, max_size=5), min_size=1, max_size=5)

@@ -12,7 +12,7 @@ from hetrlhf.models.config import BackboneConfig
 from hetrlhf.models.policy import REFERENCE, Policy, sampling, vocabulary
 from hetrlhf.models.policy.outcomes import log_ratios
 from hetrlhf.models.policy.sampling import sample
-from hetrlhf.models.tokens import Tokens, count, to_bytes, to_ids
+from hetrlhf.runtime.tokens import Tokens, count, to_bytes, to_ids
 from tests import tiny, words
 
 CAUSAL = [name for name in tiny.ARCHITECTURES if name != "bert"]

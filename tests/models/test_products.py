@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hetrlhf.models.products import fast_products
+from hetrlhf.runtime.products import fast_products
 
 CPU = torch.device("cpu")
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hetrlhf.feedback.read import read_feedback
-from hetrlhf.models import tokens
-from hetrlhf.models.tokens import TextEncoder, to_ids
+from hetrlhf.runtime import tokens
+from hetrlhf.runtime.tokens import TextEncoder, to_ids
 from tests import tiny
 
 BOS, EOS = 0, 1

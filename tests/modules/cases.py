@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import hetrlhf
-from hetrlhf.modules import checkpoint_files
+from hetrlhf.training import checkpoint_files
 from tests import tiny
 
 # Passes are small, so ranks differ in how many they take, and some steps leave a rank with nothing.

@@ -13,7 +13,7 @@ from hetrlhf.models.config import BackboneConfig
 from hetrlhf.models.policy import REFERENCE
 from hetrlhf.models.policy.goal import Goal, alpha_rule
 from hetrlhf.models.policy.sampling import sample
-from hetrlhf.modules import PPO, KLConfig, RewardConfig, RolloutConfig, UpdateConfig, common
+from hetrlhf.modules import PPO, KLConfig, RewardConfig, RolloutConfig, UpdateConfig, base
 from hetrlhf.modules.optimizer import OptimizerConfig
 from hetrlhf.modules.policy import ppo
 from tests import words
@@ -34,7 +34,7 @@ def follow(language, tmp_path, monkeypatch):
         about = {"format_version": 1, "type": "reward", "member_kind": kind, "members": judge.members}
         (tmp_path / "model").mkdir(exist_ok=True)
         (tmp_path / "model/model.json").write_text(json.dumps(about | {"annotators": judge.annotators}))
-        monkeypatch.setattr(common, "load", lambda *_, **__: judge)
+        monkeypatch.setattr(base, "load", lambda *_, **__: judge)
         logged = []
 
         class Watch(Callback):

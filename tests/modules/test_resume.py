@@ -15,9 +15,10 @@ import torch
 
 from hetrlhf import InputError
 from hetrlhf.api import run_directory
-from hetrlhf.models import cache
-from hetrlhf.modules import FeedbackModule, checkpoint_files
+from hetrlhf.modules import FeedbackModule
 from hetrlhf.runs import folder
+from hetrlhf.runtime import cache
+from hetrlhf.training import checkpoint_files
 from tests import tiny
 from tests.modules import cases
 from tests.processes import run_ranks, run_together

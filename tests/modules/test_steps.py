@@ -58,10 +58,12 @@ def test_a_recomputed_layer_runs_with_the_adapter_that_it_had(tiny_model, held_t
     torch.testing.assert_close(recomputed, plain)
 
 
-def test_an_untrained_policy_and_its_twin_draw_the_same_samples(tiny_model):
+def test_an_untrained_policy_and_its_reference_draw_the_same_samples(tiny_model):
     policy = Policy(BackboneConfig(tiny_model(language_head=True), 0.5))
-    own, twin = (sample(policy, ["Plan a trip.", "Oslo"], 2, 8, [[0], [1]], side) for side in (0, REFERENCE))
-    assert own.items == twin.items
+    own, reference = (
+        sample(policy, ["Plan a trip.", "Oslo"], 2, 8, [[0], [1]], side) for side in (0, REFERENCE)
+    )
+    assert own.items == reference.items
 
 
 def test_other_columns_do_not_change_what_sft_learns_from(tiny_model):

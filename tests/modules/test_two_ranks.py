@@ -13,14 +13,14 @@ from safetensors.torch import load_file
 
 from hetrlhf import InputError
 from hetrlhf.data import FeedbackDataModule
-from hetrlhf.models.cache import StateCache
 from hetrlhf.models.config import BackboneConfig
 from hetrlhf.models.policy.sampling import sample
-from hetrlhf.models.sharding import local
-from hetrlhf.models.tokens import to_ids
 from hetrlhf.modules import SFT, ShardedStrategy
-from hetrlhf.modules.last_checkpoint import LastCheckpoint
 from hetrlhf.modules.optimizer import OptimizerConfig
+from hetrlhf.runtime.cache import StateCache
+from hetrlhf.runtime.sharding import local
+from hetrlhf.runtime.tokens import to_ids
+from hetrlhf.training.last_checkpoint import LastCheckpoint
 from tests import tiny
 from tests.modules import cases
 from tests.processes import run_ranks

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from hetrlhf.api.experiment import experiment
+    from hetrlhf.experiments.run import experiment
 
     changes = dict(arguments.set) | ({"configs": arguments.config} if arguments.config else {})
     results = experiment(arguments.plan, arguments.out, changes)
@@ -44,7 +44,7 @@ def _accuracy_table(variants: dict[str, dict[str, Any]]) -> str:
     rows = [
         [
             name,
-            *("-" if each[figure] is None else format(each[figure], form) for figure, form in forms.items()),
+            *("-" if each[metric] is None else format(each[metric], form) for metric, form in forms.items()),
         ]
         for name, each in variants.items()
     ]

@@ -8,7 +8,7 @@ from hetrlhf.cli.tables import metrics_table, table
 from hetrlhf.errors import InputError
 
 if TYPE_CHECKING:
-    from hetrlhf.api.fit import FitResult
+    from hetrlhf.api.training_run import FitResult
 
 _LABELS = {"population": "pooled", "annotator": "personalised", "cluster": "clustered", "axis": "axes"}
 # Written out, since LightningCLI's own help has to import Lightning and every model.
@@ -83,14 +83,14 @@ def _heading(split: str, metrics: dict[str, Any]) -> str:
 
 def _report_policy(result: "FitResult") -> None:
     for split in ("validation", "test"):
-        if figures := dict(result.metrics.get(split, {})):
-            print(_heading(split, figures))
+        if metrics := dict(result.metrics.get(split, {})):
+            print(_heading(split, metrics))
             print(
                 table(
-                    ["figure", "value"],
+                    ["metric", "value"],
                     [
                         [name, f"{value:.3f}"]
-                        for name, value in figures.items()
+                        for name, value in metrics.items()
                         if not name.endswith("records")
                     ],
                 )

@@ -1,14 +1,14 @@
 """The gradient and curvature of the log posterior, by hand, since they are taken thousands of times.
 
-    reward_i(y) = care_i z_0(y) + u_i . z_1..k(y)        z(y) = W x(y) + e_y
-    care_i = 1 + s u_i0
+    reward_i(y) = reliability_i z_0(y) + u_i . z_1..k(y)        z(y) = W x(y) + e_y
+    reliability_i = 1 + s u_i0
     log odds that i chooses the left response = reward_i(left) - reward_i(right) + lean_i
 
 Every unknown is a standard normal times a scale. There is a scale for each column of z and each group of
 features, so the data decide the rank, and which features each direction of disagreement reads. A scale is its
 typical size times the sinh of a standard normal: it may vanish, and with evidence it may be ten times larger.
 
-At rank 0 care is kept positive, so that members differ in noise and in nothing else.
+At rank 0 reliability is kept positive, so that members differ in noise and in nothing else.
 """
 
 import math
@@ -20,15 +20,15 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, one_hot, pad, softplus
 
 from hetrlhf.models.bayesian.pairs import Pairs
-from hetrlhf.models.products import fast_linear
+from hetrlhf.runtime.products import fast_linear
 
 _POPULATION_SCALE = 0.6
 _DEVIATION_SCALE = 0.4  # of the first direction; the n-th has 1 / n of it
-_CARE_SCALE = 0.3
+_RELIABILITY_SCALE = 0.3
 # On texts that are seldom judged, effects can only mimic noise, so their typical scale is smaller.
 _FEW_JUDGMENTS, _EFFECT_SHARE = 4, 0.4
 _LEAN_SCALE = 0.1  # times sinh(2 u): mostly slight, but one person in 40 all but always takes one side
-_UNIT_CARE = math.log(math.e - 1)  # softplus of it is 1
+_UNIT_RELIABILITY = math.log(math.e - 1)  # softplus of it is 1
 
 
 class Unknowns(NamedTuple):
@@ -39,14 +39,14 @@ class Unknowns(NamedTuple):
     tastes: Tensor  # [members, columns]
     leans: Tensor  # [viewers]
     scales: Tensor  # [groups + 1, columns]; the last row is the effects'
-    care_scale: Tensor  # [1]
+    reliability_scale: Tensor  # [1]
 
 
 class Draw(NamedTuple):
     slopes: Tensor  # [features, columns], W
     effects: Tensor  # [texts, columns], e
     effect_scale: Tensor  # [columns], of the effect of a text not seen
-    members: Tensor  # [members, columns], care and u
+    members: Tensor  # [members, columns], reliability and u
 
 
 class _Bags:
@@ -86,7 +86,7 @@ class Density:
         self.typical = torch.cat([torch.tensor([_POPULATION_SCALE]), deviations]).repeat(len(groups) + 1, 1)
         if 2 * float(pairs.weight.sum()) < _FEW_JUDGMENTS * items:
             self.typical[-1] *= _EFFECT_SHARE
-        self.typical_care = _CARE_SCALE if uneven else 0.0
+        self.typical_reliability = _RELIABILITY_SCALE if uneven else 0.0
         # A judgment is one member's score of one item. Each is computed once, however many pairs use it.
         judgments, index = (pairs.member[:, None] * items + pairs.items).unique(return_inverse=True)
         member, item, self.sides = judgments // items, judgments % items, index.T.contiguous()
@@ -104,7 +104,7 @@ class Density:
     def draw(self, unknowns: Unknowns) -> Draw:
         scales = unknowns.scales.sinh() * self.typical
         members = unknowns.tastes.clone()
-        members[:, 0] = self._care(unknowns)[0]
+        members[:, 0] = self._reliability(unknowns)[0]
         slopes = unknowns.slopes * scales.index_select(0, self.group)
         return Draw(slopes, unknowns.effects * scales[-1], scales[-1], members)
 
@@ -134,12 +134,12 @@ class Density:
         curvature[-sum(self.sizes[-2:]) :].mul_(4).add_(7)
         return curvature
 
-    def _care(self, unknowns: Unknowns) -> tuple[Tensor, Tensor]:
-        """Each member's care, and its slope in s u_i0: [members] twice."""
-        offset = unknowns.tastes[:, 0] * (unknowns.care_scale * self.typical_care)
+    def _reliability(self, unknowns: Unknowns) -> tuple[Tensor, Tensor]:
+        """Each member's reliability, and its slope in s u_i0: [members] twice."""
+        offset = unknowns.tastes[:, 0] * (unknowns.reliability_scale * self.typical_reliability)
         if self.rank:
             return 1 + offset, torch.ones_like(offset)
-        argument = _UNIT_CARE + 2 * offset
+        argument = _UNIT_RELIABILITY + 2 * offset
         return softplus(argument), 2 * argument.sigmoid()
 
     def _basis(self, draw: Draw) -> Tensor:
@@ -175,8 +175,8 @@ class Density:
         scales, on_effects = raised(unknowns.scales.sinh() * self.typical), on_basis[: self.texts]
         on_scales = self.membership @ (on_slopes * raised(unknowns.slopes))
         on_scales[-1] = (on_effects * raised(unknowns.effects)).sum(0)
-        on_care = on_members[:, 0] * raised(self._care(unknowns)[1] * self.typical_care)
-        on_members[:, 0] = on_care * raised(unknowns.care_scale)
+        on_reliability = on_members[:, 0] * raised(self._reliability(unknowns)[1] * self.typical_reliability)
+        on_members[:, 0] = on_reliability * raised(unknowns.reliability_scale)
         on_leans = unknowns.leans
         if self.pairs.viewer is not None:
             on_leans = torch.zeros(len(on_leans) + 1).index_add_(0, self.pairs.viewer + 1, on_margins)[1:]
@@ -187,6 +187,6 @@ class Density:
             on_members,
             on_leans,
             on_scales * raised(unknowns.scales.cosh() * self.typical),
-            on_care @ raised(unknowns.tastes[:, 0]),
+            on_reliability @ raised(unknowns.tastes[:, 0]),
         )
         return torch.cat([part.flatten() for part in parts])

@@ -9,7 +9,7 @@ from torch.nn.functional import cosine_similarity, normalize
 from hetrlhf.models.bayesian.pairs import Pairs
 from hetrlhf.models.head import Representation
 from hetrlhf.models.overlap import OVERLAP_WIDTH
-from hetrlhf.models.products import fast_linear
+from hetrlhf.runtime.products import fast_linear
 
 _LINEAR_COMPONENTS = 128
 _KERNEL_COMPONENTS = 256

@@ -17,8 +17,8 @@ from hetrlhf.models.bayesian.laplace import MemberLikelihoods
 from hetrlhf.models.bayesian.pairs import Pairs
 from hetrlhf.models.bayesian.sampler import sample
 from hetrlhf.models.head import POPULATION, Representation
-from hetrlhf.models.heap import keep_freed_memory
-from hetrlhf.models.products import fast_linear
+from hetrlhf.runtime.heap import keep_freed_memory
+from hetrlhf.runtime.products import fast_linear
 
 MAX_RANK = 15  # with the population's column, one 512-bit register
 STEPS = 700

@@ -7,11 +7,11 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from hetrlhf.models.attention import tiled_attention
-from hetrlhf.models.packing import ALIGNMENT, Pack, make_packs
-from hetrlhf.models.passes import Passes, Shortcuts
-from hetrlhf.models.tokens import Tokens, count, to_bytes, to_ids
-from hetrlhf.models.verify import agree
+from hetrlhf.runtime.attention import tiled_attention
+from hetrlhf.runtime.packing import ALIGNMENT, Pack, make_packs
+from hetrlhf.runtime.passes import Passes, Shortcuts
+from hetrlhf.runtime.tokens import Tokens, count, to_bytes, to_ids
+from hetrlhf.runtime.verify import agree
 
 _RECORDING, _STEPPING = "hetrlhf_recording", "hetrlhf_stepping"
 _GROWTH = 16  # samples' keys grow by this many at a time, since CPU kernels are compiled for each shape

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from hetrlhf.models import pretrained
-from hetrlhf.models.cache import StateCache
 from hetrlhf.models.config import BackboneConfig
 from hetrlhf.models.members import EVERYONE
-from hetrlhf.models.packed_model import Job, PackedModel
-from hetrlhf.models.packing import Pack
-from hetrlhf.models.passes import Passes
 from hetrlhf.models.policy import verify, vocabulary
 from hetrlhf.models.policy.decoders import exact_decoders
 from hetrlhf.models.policy.text import PolicyText
-from hetrlhf.models.tokens import Tokens, count, to_ids
-from hetrlhf.models.workers import Workers
+from hetrlhf.runtime import pretrained
+from hetrlhf.runtime.cache import StateCache
+from hetrlhf.runtime.packed_model import Job, PackedModel
+from hetrlhf.runtime.packing import Pack
+from hetrlhf.runtime.passes import Passes
+from hetrlhf.runtime.tokens import Tokens, count, to_ids
+from hetrlhf.runtime.workers import Workers
 
 REFERENCE = -1
 """The member that stands for the policy before training."""
@@ -76,40 +76,42 @@ class Policy(PackedModel):
         )
         verify.require_plain_language_model(model, self.passes, config.name)
         self.text = PolicyText(tokenizer, self.config, model.generation_config.eos_token_id)
-        self.twin: Any = None
+        self.reference: Any = None
         self._arrange(causal=True, thinned=True, adapters=len(members))
         self.decoders = exact_decoders(self.passes, self.shortcuts)
-        self.twin_workers = self.workers
+        self.reference_workers = self.workers
         if not self.config.lora_rank and not self.fully_frozen:
-            self._freeze_a_twin()
+            self._freeze_a_reference()
         self.trunks: dict[tuple[Tokens, ...], Tensor | None] | None = None
         """If set, trunks are kept here and not on disk: for samples, which no later run will see."""
 
     @property
     def sides(self) -> list[Passes]:
-        return list(dict.fromkeys((self.passes, self.twin_workers.passes)))
+        return list(dict.fromkeys((self.passes, self.reference_workers.passes)))
 
     def name_caches(self) -> None:
         _ = self.cache, self.reference_cache
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if self.twin is not None:
-            self.twin.eval()
+        if self.reference is not None:
+            self.reference.eval()
         return self
 
     def _faithful_dtype(self, wanted: torch.dtype) -> torch.dtype:
         return verify.faithful_dtype(self.model, self.text.tokenizer, wanted)
 
     def _round_to(self, dtype: torch.dtype) -> None:
-        for model in filter(None, (self.model, self.twin)):
+        for model in filter(None, (self.model, self.reference)):
             head = model.get_output_embeddings()
             if dtype != head.weight.dtype and not head.weight.requires_grad:
                 # A weight of its own, or rounding it would round the tied embeddings too.
                 head.weight = nn.Parameter(head.weight.to(dtype), requires_grad=False)
         super()._round_to(dtype)
-        self.twin_workers.passes.dtype = dtype
-        self.twin_workers = self.workers if self.twin is None else Workers(self.twin_workers.passes)
+        self.reference_workers.passes.dtype = dtype
+        self.reference_workers = (
+            self.workers if self.reference is None else Workers(self.reference_workers.passes)
+        )
         self.__dict__.pop("reference_cache", None)
 
     def forward(self, items: Sequence[Tokens], member: int = 0, critic: Critic | None = None) -> Tensor:
@@ -122,7 +124,7 @@ class Policy(PackedModel):
     def read(self, requests: Sequence[Request]) -> list[Tensor]:
         """`forward` for each request. Without gradients, their passes run side by side."""
         found: list[dict[Tokens, Tensor]] = [{} for _ in requests]
-        for workers in dict.fromkeys((self.twin_workers, self.workers)):
+        for workers in dict.fromkeys((self.reference_workers, self.workers)):
             owned = [
                 (own, Job(pack, partial(self._tokens_of, request)))
                 for own, request in zip(found, requests, strict=True)
@@ -141,8 +143,8 @@ class Policy(PackedModel):
 
     def side(self, member: int) -> tuple[Any, Workers]:
         """The language model that plays this member, and what runs it."""
-        twinned = member == REFERENCE and self.twin is not None
-        return (self.twin, self.twin_workers) if twinned else (self.model, self.workers)
+        copied = member == REFERENCE and self.reference is not None
+        return (self.reference, self.reference_workers) if copied else (self.model, self.workers)
 
     def select(self, passes: Passes, member: int) -> None:
         """Switch `passes`, which is one of this member's `side`, to its adapter."""
@@ -157,9 +159,9 @@ class Policy(PackedModel):
 
     def own_weights(self) -> dict[str, Tensor]:
         """What `save` leaves out: the adapters, or the reference's weights where the policy's differ."""
-        if self.twin is None:
+        if self.reference is None:
             return {name: weight for name, weight in self.model.named_parameters() if ".lora_" in name}
-        return {name: self.twin.get_parameter(name) for name in self._trained_names}
+        return {name: self.reference.get_parameter(name) for name in self._trained_names}
 
     def save(self, folder: Path, adapter: int | None = None) -> None:
         """A stock causal language model: the trained one or, with LoRA, the reference plus `adapter`."""
@@ -182,11 +184,11 @@ class Policy(PackedModel):
             self.trunks[key] = passes.trunk(pack, self.depth, self.shortcuts)
         return self.trunks[key]
 
-    def _freeze_a_twin(self) -> None:
+    def _freeze_a_reference(self) -> None:
         self._trained_names = [name for name, p in self.model.named_parameters() if p.requires_grad]
         frozen = [m for m in self.model.modules() if list(m.parameters()) and not pretrained.is_trained(m)]
         # The config too: a pass chooses its attention there, for the shared layers as for the others.
         shared = {id(part): part for part in (*frozen, self.model.config)}
-        self.twin, passes = copy.deepcopy((self.model, self.passes), shared)
-        self.twin.requires_grad_(False).eval()
-        self.twin_workers = Workers(passes)
+        self.reference, passes = copy.deepcopy((self.model, self.passes), shared)
+        self.reference.requires_grad_(False).eval()
+        self.reference_workers = Workers(passes)

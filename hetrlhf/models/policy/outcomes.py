@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hetrlhf.models.policy.model import REFERENCE, Policy, Request
 from hetrlhf.models.policy.sampling import Samples
-from hetrlhf.models.tokens import Tokens
+from hetrlhf.runtime.tokens import Tokens
 
 
 @torch.no_grad()
@@ -17,7 +17,7 @@ def log_ratios(policy: Policy, items: Sequence[Tokens], member: int) -> Tensor:
     return (own - reference).sum((1, 2)).cpu()
 
 
-def sample_figures(samples: Samples, ratios: Tensor) -> dict[str, Tensor]:
+def sample_metrics(samples: Samples, ratios: Tensor) -> dict[str, Tensor]:
     """Each is [prompts, samples]; `ratios` holds the samples' `log_ratios`."""
     finished = samples.finished.float()
     return {"kl": ratios.view_as(finished), "length": samples.lengths.float(), "eos_rate": finished}

@@ -12,11 +12,11 @@ from tqdm.auto import tqdm
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Prompt
 from hetrlhf.functional.tokens import sample_tokens
-from hetrlhf.models.passes import Passes
 from hetrlhf.models.policy.decoders import SharedPromptDecoder
 from hetrlhf.models.policy.model import Policy
 from hetrlhf.models.policy.vocabulary import logits_of
-from hetrlhf.models.tokens import Tokens, count, to_bytes
+from hetrlhf.runtime.passes import Passes
+from hetrlhf.runtime.tokens import Tokens, count, to_bytes
 
 _ENOUGH_ROWS, _MOST_ROWS = 64, 256
 _MOST_CACHED_TOKENS = 32_768

@@ -6,7 +6,7 @@ from typing import Any
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback, Prompt
 from hetrlhf.models.config import BackboneConfig
-from hetrlhf.models.tokens import TOKEN_BYTES, TextEncoder, Tokens, count, to_bytes, to_ids
+from hetrlhf.runtime.tokens import TOKEN_BYTES, TextEncoder, Tokens, count, to_bytes, to_ids
 
 _PROMPT_SHARE = 8  # however long a response is, its prompt keeps an eighth of the length
 

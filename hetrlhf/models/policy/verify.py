@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from hetrlhf.errors import InputError
-from hetrlhf.models import verify
-from hetrlhf.models.passes import Passes
 from hetrlhf.models.policy.vocabulary import logits_of
+from hetrlhf.runtime import verify
+from hetrlhf.runtime.passes import Passes
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from hetrlhf.functional.tokens import token_log_probabilities
-from hetrlhf.models.packing import Pack, Segment
-from hetrlhf.models.passes import Passes
+from hetrlhf.runtime.packing import Pack, Segment
+from hetrlhf.runtime.passes import Passes
 
 _HELD_LOGITS = 2**27
 _ROWS = 32  # CPU matmul kernels are compiled for each new shape, so row counts are rounded up

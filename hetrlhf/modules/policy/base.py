@@ -11,9 +11,9 @@ from hetrlhf.errors import InputError
 from hetrlhf.feedback.identity import prompt_keys
 from hetrlhf.feedback.records import TRAIN, Feedback
 from hetrlhf.models.policy import Policy
-from hetrlhf.modules.common import FeedbackModule
+from hetrlhf.modules.base import FeedbackModule
 from hetrlhf.modules.optimizer import adamw
-from hetrlhf.modules.policy.board import Tally, log_figures
+from hetrlhf.training.board import Tally, log_means
 
 
 class PolicyModule(FeedbackModule):
@@ -54,7 +54,7 @@ class PolicyModule(FeedbackModule):
     on_test_epoch_start = on_validation_epoch_start
 
     def report(self, split: str) -> None:
-        figures = self.tally.means(self.trainer)
+        metrics = self.tally.means(self.trainer)
         if not self.trainer.sanity_checking:
-            self.results[split] = figures
-            log_figures(self, split, figures)
+            self.results[split] = metrics
+            log_means(self, split, metrics)

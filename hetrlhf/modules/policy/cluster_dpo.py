@@ -13,12 +13,12 @@ from hetrlhf.data.loader import Batch
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import ANONYMOUS, TRAIN, Feedback
 from hetrlhf.models.policy.model import Policy, Request
-from hetrlhf.modules.parts import parts_of_step
 from hetrlhf.modules.policy.dpo import DPO
 from hetrlhf.modules.policy.first_clusters import clusters_by_words
 from hetrlhf.modules.policy.membership import Membership
-from hetrlhf.modules.ranks import from_all_ranks
 from hetrlhf.runs.manifest import read_manifest
+from hetrlhf.training.parts import parts_of_step
+from hetrlhf.training.ranks import from_all_ranks
 
 _FINAL_RECORDS = 4096  # scored at a time in the last assignment
 
@@ -92,12 +92,12 @@ class ClusterDPO(DPO):
         self._score(unchosen)
         return losses
 
-    def record_figures(self, records: Feedback, member: int = 0) -> dict[str, Tensor]:
+    def record_metrics(self, records: Feedback, member: int = 0) -> dict[str, Tensor]:
         """Under each annotator's own policy; anyone unseen in training gets the largest cluster's."""
         cluster = self.membership.cluster_of(records, strangers=self.membership.largest)
         parts = [records.select(cluster == member) for member in range(len(self.policy.members))]
-        figures = list(self._figures_by_member(parts).values())
-        return {name: torch.cat([each[name] for each in figures]) for name in figures[0]}
+        metrics = list(self._metrics_by_member(parts).values())
+        return {name: torch.cat([each[name] for each in metrics]) for name in metrics[0]}
 
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:
         self._counts = batch.weight > 0
@@ -148,22 +148,22 @@ class ClusterDPO(DPO):
             )
 
     def _own_loss(self, records: Feedback, member: int) -> Tensor:
-        losses = super().record_figures(records, member)["loss"]
+        losses = super().record_metrics(records, member)["loss"]
         self._scored.append((records.annotator, member, losses.detach().cpu()))
         return losses[torch.from_numpy(self.membership.cluster_of(records) == member)].sum()
 
     def _score(self, parts: list[Feedback]) -> None:
-        for member, figures in self._figures_by_member(parts).items():
-            self._scored.append((parts[member].annotator, member, figures["loss"].cpu()))
+        for member, metrics in self._metrics_by_member(parts).items():
+            self._scored.append((parts[member].annotator, member, metrics["loss"].cpu()))
 
     @torch.no_grad()
-    def _figures_by_member(self, parts: list[Feedback]) -> dict[int, dict[str, Tensor]]:
+    def _metrics_by_member(self, parts: list[Feedback]) -> dict[int, dict[str, Tensor]]:
         """`parts` holds each member's records, of which there may be none."""
         outputs = self.policy.read(
             [Request(self.bank.tokens_of(part), member) for member, part in enumerate(parts)]
         )
         return {
-            member: self.figures_from(tokens, part.mentioned_items(), part)
+            member: self.metrics_from(tokens, part.mentioned_items(), part)
             for member, (tokens, part) in enumerate(zip(outputs, parts, strict=True))
             if len(part)
         }

@@ -9,9 +9,9 @@ from torch import Tensor
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback, Kind
 from hetrlhf.models.objective import preference_loss
-from hetrlhf.modules.parts import with_own_items
 from hetrlhf.modules.policy.offline import OfflinePolicy
-from hetrlhf.modules.policy.reference import ReferenceBank
+from hetrlhf.training.parts import with_own_items
+from hetrlhf.training.reference_bank import ReferenceBank
 
 
 class DPO(OfflinePolicy):
@@ -33,17 +33,17 @@ class DPO(OfflinePolicy):
     def make_bank(self, feedback: Feedback) -> ReferenceBank:
         return ReferenceBank(self.policy, feedback)
 
-    def record_figures(self, records: Feedback, member: int = 0) -> dict[str, Tensor]:
+    def record_metrics(self, records: Feedback, member: int = 0) -> dict[str, Tensor]:
         items = records.mentioned_items()
-        return self.figures_from(self.policy(self.bank.tokens_of(records), member), items, records)
+        return self.metrics_from(self.policy(self.bank.tokens_of(records), member), items, records)
 
-    def figures_from(self, tokens: Tensor, items: np.ndarray, records: Feedback) -> dict[str, Tensor]:
+    def metrics_from(self, tokens: Tensor, items: np.ndarray, records: Feedback) -> dict[str, Tensor]:
         """`tokens` [items, tokens, 1] is a policy's output for the records' `items`."""
         scores = self.beta * (tokens.sum((1, 2)) - self.bank.reference(items).to(tokens))
         scores = scores[torch.from_numpy(with_own_items(records)[1].items)]
         values = torch.from_numpy(records.values).to(scores)
-        figures = {"loss": preference_loss(records.kind, scores, values, "logistic")}
+        metrics = {"loss": preference_loss(records.kind, scores, values, "logistic")}
         if records.kind == "comparisons":
             agreement = (scores[:, 0] - scores[:, 1]).detach().sign() * (2 * values[:, 0] - 1).sign()
-            figures["accuracy"] = (1 + agreement) / 2
-        return figures
+            metrics["accuracy"] = (1 + agreement) / 2
+        return metrics

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from hetrlhf.functional import ppo
-from hetrlhf.models.packing import make_packs
 from hetrlhf.models.policy.model import REFERENCE, Policy, Request
-from hetrlhf.models.tokens import Tokens, count, to_bytes, to_ids
 from hetrlhf.modules.policy.ppo_config import UpdateConfig
-from hetrlhf.modules.ranks import from_all_ranks
+from hetrlhf.runtime.packing import make_packs
+from hetrlhf.runtime.tokens import Tokens, count, to_bytes, to_ids
+from hetrlhf.training.ranks import from_all_ranks
 
 
 class Critic(nn.Module):

@@ -6,8 +6,8 @@ from hetrlhf.feedback.records import TRAIN, Feedback
 from hetrlhf.models.backbone import describe
 from hetrlhf.models.bayesian.fit import Training
 from hetrlhf.models.bayesian.groups import fit_groups
-from hetrlhf.models.tokens import to_ids
-from hetrlhf.modules.bank import TokenBank
+from hetrlhf.runtime.tokens import to_ids
+from hetrlhf.training.bank import TokenBank
 
 
 @torch.no_grad()

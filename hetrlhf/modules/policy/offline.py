@@ -15,14 +15,14 @@ from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import TRAIN, VALIDATION, Feedback
 from hetrlhf.models.policy import Policy
 from hetrlhf.models.policy.goal import member_rewards, sample_basis
-from hetrlhf.models.policy.outcomes import log_ratios, sample_figures
+from hetrlhf.models.policy.outcomes import log_ratios, sample_metrics
 from hetrlhf.models.policy.sampling import sample
-from hetrlhf.modules.bank import TokenBank
-from hetrlhf.modules.pacing import Pacer
-from hetrlhf.modules.parts import parts_of_step
 from hetrlhf.modules.policy.base import PolicyModule
-from hetrlhf.modules.policy.board import log_figures, log_texts, of_policy, reward_figures
 from hetrlhf.runs.manifest import read_manifest
+from hetrlhf.training.bank import TokenBank
+from hetrlhf.training.board import log_means, log_texts, of_policy, reward_metrics
+from hetrlhf.training.pacing import Pacer
+from hetrlhf.training.parts import parts_of_step
 
 
 @dataclass
@@ -45,7 +45,7 @@ class PreviewConfig:
 
 
 class OfflinePolicy(PolicyModule):
-    """A subclass gives `record_figures`, among them the loss."""
+    """A subclass gives `record_metrics`, among them the loss."""
 
     bank: TokenBank
 
@@ -57,8 +57,8 @@ class OfflinePolicy(PolicyModule):
         super().__init__(**common)
         self.preview = preview or PreviewConfig()
 
-    def record_figures(self, records: Feedback) -> dict[str, Tensor]:
-        """The `loss` and any other figures, each [records]."""
+    def record_metrics(self, records: Feedback) -> dict[str, Tensor]:
+        """The `loss` and any other metrics, each [records]."""
         raise NotImplementedError
 
     def targets(self, batch: Batch) -> Feedback:
@@ -82,7 +82,7 @@ class OfflinePolicy(PolicyModule):
         self.screen(data, self.bank)
         self._pacer = Pacer(self.bank)
         if self.preview.reward:
-            self.add_judge(self.preview.reward)
+            self.add_reward_model(self.preview.reward)
 
     def part_losses(self, records: Feedback) -> list[Callable[[], Tensor]]:
         """Summed losses, each [] and of about one pass, that together cover the records."""
@@ -95,9 +95,9 @@ class OfflinePolicy(PolicyModule):
 
     def validation_step(self, batch: Batch, batch_index: int) -> None:
         with torch.autocast(self.device.type, enabled=False):
-            figures = self.record_figures(self.targets(batch))
+            metrics = self.record_metrics(self.targets(batch))
         if batch.weight:
-            self.tally.add(figures, len(batch.records))
+            self.tally.add(metrics, len(batch.records))
 
     test_step = validation_step
 
@@ -118,13 +118,13 @@ class OfflinePolicy(PolicyModule):
             samples = sample(
                 policy, prompts, 1, new_tokens, [[run_seed(), at] for at in range(len(prompts))], member
             )
-            measured = sample_figures(samples, log_ratios(policy, samples.items, member))
-            figures = {name: float(values.mean()) for name, values in measured.items()}
-            for judge in self.judges:
-                rewards = member_rewards(judge, sample_basis(judge, prompts, samples.texts))
-                figures |= reward_figures(judge, rewards.mean((0, 1)))
-            log_figures(self, "samples", of_policy(policy.members, member, figures))
+            measured = sample_metrics(samples, log_ratios(policy, samples.items, member))
+            metrics = {name: float(values.mean()) for name, values in measured.items()}
+            for reward_model in self.reward_models:
+                rewards = member_rewards(reward_model, sample_basis(reward_model, prompts, samples.texts))
+                metrics |= reward_metrics(reward_model, rewards.mean((0, 1)))
+            log_means(self, "samples", of_policy(policy.members, member, metrics))
             log_texts(self, f"samples/{policy.members[member]}", prompts, samples.texts)
 
     def _summed_loss(self, records: Feedback) -> Tensor:
-        return self.record_figures(records)["loss"].sum()
+        return self.record_metrics(records)["loss"].sum()

@@ -12,7 +12,7 @@ from hetrlhf.feedback.pooled import pooled_opinions
 from hetrlhf.feedback.records import PADDING, Feedback
 from hetrlhf.functional.numerics import checked_alpha
 from hetrlhf.modules.policy.dpo import DPO
-from hetrlhf.modules.settings import Alpha
+from hetrlhf.modules.policy.settings import Alpha
 
 
 class POPDPO(DPO):

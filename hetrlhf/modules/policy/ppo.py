@@ -16,16 +16,16 @@ from hetrlhf.functional import ppo
 from hetrlhf.models.members import EVERYONE
 from hetrlhf.models.policy import Policy
 from hetrlhf.models.policy.goal import Goal, alpha_rule, member_rewards
-from hetrlhf.models.policy.outcomes import sample_figures
+from hetrlhf.models.policy.outcomes import sample_metrics
 from hetrlhf.models.policy.sampling import Samples
-from hetrlhf.models.tokens import count
 from hetrlhf.modules.optimizer import adamw
 from hetrlhf.modules.policy.base import PolicyModule
-from hetrlhf.modules.policy.board import log_figures, log_texts, of_policy, reward_figures
 from hetrlhf.modules.policy.experience import Critic, Experience, Minibatch, minibatch_losses
 from hetrlhf.modules.policy.ppo_config import KLConfig, RewardConfig, RolloutConfig, UpdateConfig
 from hetrlhf.modules.policy.rollouts import Episodes
 from hetrlhf.runs.manifest import run_digest
+from hetrlhf.runtime.tokens import count
+from hetrlhf.training.board import log_means, log_texts, of_policy, reward_metrics
 
 logger = logging.getLogger(__name__)
 
@@ -63,13 +63,13 @@ class PPO(PolicyModule):
     def build(self, data: FeedbackDataModule) -> None:
         data.feedback = _distinct_prompts(data.feedback)
         data.repeats = self.update.epochs * self.update.minibatches
-        judge = self.add_judge(self.reward.run or "")
+        reward_model = self.add_reward_model(self.reward.run or "")
         self.sources["the reward run's files"] = run_digest(self.reward.run or "")
         rule = self.reward.rule or alpha_rule(float(self.reward.alpha or 0))
-        goals = [Goal(judge, member, rule, self.reward.pessimism) for member in self._followed]
-        names = [EVERYONE if member is None else judge.members[member] for member in self._followed]
+        goals = [Goal(reward_model, member, rule, self.reward.pessimism) for member in self._followed]
+        names = [EVERYONE if member is None else reward_model.members[member] for member in self._followed]
         place = {member: index for index, member in enumerate(self._followed)}
-        served = {name: place[member] for name, member in judge.annotators.items() if member in place}
+        served = {name: place[member] for name, member in reward_model.annotators.items() if member in place}
         self.policy = Policy(self.source_config(), names, served, self.rollout.temperature)
         self.critics = nn.ModuleList(Critic(self.policy.width) for _ in names)
         self.episodes, self.betas = (
@@ -104,9 +104,9 @@ class PPO(PolicyModule):
         held, self.policy.trunks = self.policy.trunks, {}
         for member in range(len(self.betas)):
             with torch.autocast(self.device.type, enabled=False):
-                *_, figures, _ = self._play(batch, member, [run_seed(), 1])
+                *_, metrics, _ = self._play(batch, member, [run_seed(), 1])
             if self.trainer.is_global_zero:  # every rank has all the samples
-                self.tally.add(of_policy(self.policy.members, member, figures))
+                self.tally.add(of_policy(self.policy.members, member, metrics))
         self.policy.trunks = held
 
     test_step = validation_step
@@ -136,7 +136,7 @@ class PPO(PolicyModule):
     def _play(
         self, batch: Batch, member: int, seed: list[int]
     ) -> tuple[Samples, Experience, dict[str, Tensor], Tensor]:
-        """Sample and judge. The figures are [prompts, samples], and the members' rewards [..., members]."""
+        """Sample and score. The metrics are [prompts, samples], and the members' rewards [..., members]."""
         samples, basis = self.episodes.draw(self.trainer, batch, member, seed)
         scores = self.episodes.scores(samples, basis, member)
         if not scores.isfinite().all():
@@ -146,25 +146,25 @@ class PPO(PolicyModule):
         experience = Experience(
             self.trainer, self.policy, member, self.critics[member], samples.items, self.update
         )
-        figures = sample_figures(samples, experience.log_ratios.sum(1)) | {"score": scores}
-        return samples, experience, figures, member_rewards(self.episodes.goals[member].reward, basis)
+        metrics = sample_metrics(samples, experience.log_ratios.sum(1)) | {"score": scores}
+        return samples, experience, metrics, member_rewards(self.episodes.goals[member].reward, basis)
 
     def _collect(self, batch: Batch, member: int, rollout: int) -> list[Minibatch]:
         samples, experience, measured, rewards = self._play(
             batch, member, [run_seed(), 2, self.current_epoch, rollout]
         )
-        figures = {name: float(values.mean()) for name, values in measured.items()} | {
+        metrics = {name: float(values.mean()) for name, values in measured.items()} | {
             "beta": self.betas[member]
         }
-        figures |= reward_figures(self.episodes.goals[member].reward, rewards.mean((0, 1)))
-        log_figures(self, "rollout", of_policy(self.policy.members, member, figures))
+        metrics |= reward_metrics(self.episodes.goals[member].reward, rewards.mean((0, 1)))
+        log_means(self, "rollout", of_policy(self.policy.members, member, metrics))
         log_texts(self, f"rollout/{self.policy.members[member]}", samples.prompts, samples.texts)
         minibatches = experience.minibatches(
             ppo.against_other_samples(measured["score"]).flatten(), self.betas[member]
         )
         if self.kl.target is not None:
             rate = min(len(samples.items) / self.kl.horizon, 1)
-            self.betas[member] = ppo.adapted_beta(self.betas[member], figures["kl"], self.kl.target, rate)
+            self.betas[member] = ppo.adapted_beta(self.betas[member], metrics["kl"], self.kl.target, rate)
         return minibatches
 
     def _count(self, training: Feedback) -> None:

@@ -9,7 +9,7 @@ from hetrlhf.convex.confidence import checked_level
 from hetrlhf.errors import InputError
 from hetrlhf.functional.numerics import checked_alpha
 from hetrlhf.models.members import find_member
-from hetrlhf.modules.settings import Alpha, require_at_least
+from hetrlhf.modules.policy.settings import Alpha, require_at_least
 from hetrlhf.runs.manifest import read_manifest
 
 EACH_MEMBER = "each"

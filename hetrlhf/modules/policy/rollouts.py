@@ -12,9 +12,9 @@ from hetrlhf.feedback.records import Prompt
 from hetrlhf.models.policy import REFERENCE, Policy
 from hetrlhf.models.policy.goal import Goal, sample_basis
 from hetrlhf.models.policy.sampling import Samples, sample
-from hetrlhf.models.tokens import Tokens
 from hetrlhf.modules.policy.ppo_config import RewardConfig, RolloutConfig
-from hetrlhf.modules.ranks import from_all_ranks
+from hetrlhf.runtime.tokens import Tokens
+from hetrlhf.training.ranks import from_all_ranks
 
 _ENOUGH_SAMPLES = 256  # an anchor is then good to a sixteenth of a reward's standard deviation
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from hetrlhf.data.datamodule import FeedbackDataModule
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import TRAIN, Feedback
-from hetrlhf.models.tokens import count
 from hetrlhf.modules.policy.offline import OfflinePolicy
+from hetrlhf.runtime.tokens import count
 
 
 class SFT(OfflinePolicy):
@@ -35,7 +35,7 @@ class SFT(OfflinePolicy):
         self._lengths = np.array([count(item.response) for item in self.bank.tokens])
         self._mean_length = self._lengths[data.feedback.part(TRAIN).items[:, 0]].mean()
 
-    def record_figures(self, records: Feedback) -> dict[str, Tensor]:
+    def record_metrics(self, records: Feedback) -> dict[str, Tensor]:
         """The divisor is the training responses' mean length, so every token weighs the same in any step."""
         log_probabilities = self.policy([self.bank.tokens[item] for item in records.items[:, 0]])
         return {"loss": -log_probabilities.sum((1, 2)) / self._mean_length}

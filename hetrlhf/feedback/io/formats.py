@@ -1,0 +1,177 @@
+"""Files of each supported type as tables."""
+
+import csv
+import gzip
+import zlib
+from collections.abc import Iterator
+from functools import partial
+from itertools import compress, count, islice
+from pathlib import Path
+from typing import IO, Any
+
+import orjson
+
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.io.tables import (
+    CHUNK_ROWS,
+    Table,
+    column_names,
+    table_of_arrow,
+    table_of_records,
+    tables_of_arrow,
+    tables_of_rows,
+)
+
+MAX_LINE_CHARACTERS = 32_000_000
+MAX_ARRAY_CHARACTERS = 1_000_000_000
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_BLOCK_CHARACTERS = 4_000_000
+_MANY_LINES = 10_000
+_ARROW_TYPES = {str: "string", int: "int64", float: "float64", bool: "bool"}
+
+
+def table_suffix(path: str | Path) -> str | None:
+    suffix = Path(str(path).lower().removesuffix(".gz")).suffix
+    return suffix if suffix in SUFFIXES else None
+
+
+def read_table(path: str | Path, name: str | None = None) -> Iterator[Table]:
+    """Read a file in chunks. `name`, by default the path, gives its type and stands in messages."""
+    name = name or str(path)
+    suffix = table_suffix(name)
+    if suffix is None:
+        raise InputError(f"{name}: unknown file type; use one of {', '.join(SUFFIXES)}, gzipped or not")
+    opener: Any = gzip.open if name.lower().endswith(".gz") else open
+    empty = True
+    try:
+        binary = suffix == ".parquet"
+        # Line ends become \n inside quoted text too, so that a file's platform changes no token.
+        with opener(path, "rb") if binary else opener(path, "rt", encoding="utf-8-sig") as file:
+            read = _read_parquet if binary else _read_csv if suffix in (".csv", ".tsv") else _read_json
+            for table in filter(len, map(Table.without_empty_rows, read(file, name))):
+                empty = False
+                yield table
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 10]
+        raise InputError(f"{name}: not UTF-8 text, near {near!r}; save it as UTF-8") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{name}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
+    if empty:
+        raise InputError(f"{name}: the file is empty: it has no rows")
+
+
+def _lines(file: IO[str], name: str, first: int = 1) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARACTERS), ""), first):
+        if len(line) == MAX_LINE_CHARACTERS:
+            raise InputError(f"{name}, line {number}: over the limit of {MAX_LINE_CHARACTERS:,} characters")
+        yield line
+
+
+def _blocks(file: IO[str]) -> Iterator[str]:
+    return iter(partial(file.read, _BLOCK_CHARACTERS), "")
+
+
+def _read_json(file: IO[str], name: str) -> Iterator[Table]:
+    # OpenAI names its JSON Lines files .json, so the content decides.
+    is_array = file.read(4096).lstrip().startswith("[")
+    file.seek(0)
+    if not is_array:
+        return _read_json_lines(file, name)
+    if next(islice(_blocks(file), MAX_ARRAY_CHARACTERS // _BLOCK_CHARACTERS, None), None):
+        limit = f"{MAX_ARRAY_CHARACTERS:,} characters"
+        raise InputError(f"{name}: a JSON array is limited to {limit}; save it as JSON Lines")
+    file.seek(0)
+    try:
+        return tables_of_rows(orjson.loads(file.read()), name)
+    except orjson.JSONDecodeError as error:
+        raise InputError(f"{name}, line {error.lineno}: not valid JSON: {error.msg}") from None
+
+
+def _read_json_lines(file: IO[str], name: str) -> Iterator[Table]:
+    first = 1
+    for block in _blocks(file):
+        ended = block.count("\n")
+        rest = next(_lines(file, name, first + ended), "")
+        text = (block + rest).removesuffix("\n")
+        numbers = range(first, first + ended + bool(rest or not block.endswith("\n")))
+        table = _uniform_lines(text, Table(name, {}, numbers)) if ended >= _MANY_LINES else None
+        yield table or _any_lines(text, name, first)
+        first = numbers.stop
+
+
+def _any_lines(text: str, name: str, first: int) -> Table:
+    lines = list(map(str.strip, text.split("\n")))
+    table = Table(name, {}, list(compress(count(first), lines)))
+    records: list[Any] = []
+    try:
+        records.extend(map(orjson.loads, filter(None, lines)))
+    except orjson.JSONDecodeError as error:
+        raise table.error(len(records), f"not valid JSON: {error.msg} at character {error.pos + 1}") from None
+    return table_of_records(records, table)
+
+
+def _uniform_lines(text: str, table: Table) -> Table | None:
+    """Flat rows with the first one's fields and types, read without an object for each cell; else None."""
+    import pyarrow
+    import pyarrow.json
+
+    try:
+        # The types are given, or Arrow would turn text that looks like a date into one.
+        fields = orjson.loads(text[: text.find("\n")]).items()
+        schema = pyarrow.schema({key: _ARROW_TYPES[type(cell)] for key, cell in fields})
+        options = pyarrow.json.ParseOptions(schema, unexpected_field_behavior="error")
+        rows = pyarrow.json.read_json(pyarrow.py_buffer(text.encode()), parse_options=options)
+    except (ValueError, KeyError, AttributeError):
+        return None
+    return table_of_arrow(rows, table) if len(rows) == len(table) else None
+
+
+def _read_csv(file: IO[str], name: str) -> Iterator[Table]:
+    csv.field_size_limit(MAX_LINE_CHARACTERS)
+    first = next((line for line in _lines(file, name) if line.strip(",;|\t\n ")), None)
+    if first is None:
+        return
+    try:
+        # The header alone is sniffed: prose in the cells is full of commas and quotes.
+        dialect = csv.Sniffer().sniff(first[:4096].replace('"', ""), delimiters=",;\t|")
+    except csv.Error:
+        dialect = csv.excel_tab if table_suffix(name) == ".tsv" else csv.excel
+    delimiter = dialect.delimiter
+    # A space after each separator is padding only if the rows have it too: a text may begin with one.
+    below = file.read(4096)
+    padded = dialect.skipinitialspace and below.count(delimiter + " ") > 0.9 * below.count(delimiter)
+    file.seek(0)
+    rows = _csv_rows(file, name, delimiter, padded)
+    header_line, written = next(rows, (0, []))
+    header = column_names(written, f"{name}, line {header_line}")
+    while chunk := list(islice(rows, CHUNK_ROWS)):
+        for number, cells in chunk:
+            if len(cells) < len(header) or any(cells[len(header) :]):
+                raise InputError(
+                    f"{name}, line {number}: {len(cells)} fields, but the header on line {header_line} has "
+                    f"{len(header)}; put the header first, and quote text that holds a {delimiter!r}"
+                )
+        columns = {column: [cells[at] for _, cells in chunk] for at, column in enumerate(header) if column}
+        yield Table(name, dict(columns), [number for number, _ in chunk])
+
+
+def _csv_rows(file: IO[str], name: str, delimiter: str, padded: bool) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(_lines(file, name), delimiter=delimiter, skipinitialspace=padded, strict=True)
+    start = 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield start, cells
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{name}, line {start}: a quoted field is broken: {error}") from None
+
+
+def _read_parquet(file: IO[bytes], name: str) -> Iterator[Table]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        yield from tables_of_arrow(pyarrow.parquet.ParquetFile(file).iter_batches(CHUNK_ROWS), name)
+    except (pyarrow.ArrowException, OverflowError) as error:
+        raise InputError(f"{name}: not a readable Parquet file: {error}") from None

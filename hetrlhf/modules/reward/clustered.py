@@ -1,0 +1,80 @@
+"""A head for each cluster of annotators (Alg 2)."""
+
+from typing import Any, Literal
+
+import torch
+
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.records import TRAIN, Feedback
+from hetrlhf.models.backbone import Backbone
+from hetrlhf.models.clustering import fit_clusters
+from hetrlhf.models.head import Representation
+from hetrlhf.models.reward import RewardModel
+from hetrlhf.modules.reward.shared import SharedReward
+from hetrlhf.runs.folder import load
+from hetrlhf.runs.manifest import read_manifest, run_digest
+from hetrlhf.training.reporting import log_clustering
+
+
+class ClusteredReward(SharedReward):
+    """Learns a shared representation, or takes a shared run's, and then clusters the annotators by EM."""
+
+    def __init__(
+        self,
+        clusters: int = 2,
+        assignment: Literal["hard", "soft"] = "hard",
+        restarts: int = 8,
+        shared_run: str | None = None,
+        **shared: Any,
+    ) -> None:
+        """
+        Args:
+            clusters: how many there are; `hetrlhf compare` estimates it.
+            assignment: hard EM is the paper's; soft EM weighs each annotator into every cluster.
+            restarts: EM finds a local optimum, so it starts this many times and keeps the best.
+            shared_run: a shared run whose representation is used as it is, in place of `backbone`.
+        """
+        super().__init__(**shared)
+        if min(clusters, restarts) < 1:
+            raise InputError("model.clusters and model.restarts must be at least 1")
+        self.clusters, self.assignment, self.restarts = clusters, assignment, restarts
+        self.shared_run = shared_run
+
+    def check(self, feedback: Feedback) -> None:
+        super().check(feedback)
+        if (count := len(feedback.part(TRAIN).compact().annotators)) < self.clusters:
+            raise InputError(
+                f"{feedback.source}: {self.clusters} clusters need as many annotators, not {count}"
+            )
+        if self.shared_run and read_manifest(self.shared_run).get("member_kind") != "annotator":
+            raise InputError(f"{self.shared_run}: not a shared run: it has no head for each annotator")
+
+    def has_rivals(self) -> bool:
+        return False  # clusters were asked for
+
+    def load_backbone(self) -> Backbone:
+        if not self.shared_run:
+            return super().load_backbone()
+        shared = load(self.shared_run, "fp32", "cpu", self.backbone_config.trust_remote_code)
+        self.sources["the shared run's files"] = run_digest(self.shared_run)
+        self._source = [shared.head]  # in a list, so that it stays on the CPU and out of checkpoints
+        return shared.backbone.freeze()
+
+    def finish(self, working: RewardModel, representation: Representation, training: Feedback) -> RewardModel:
+        source = (
+            self._source[0] if self.shared_run else super().finish(working, representation, training).head
+        )
+        found = fit_clusters(
+            source,
+            representation,
+            training,
+            self.clusters,
+            soft=self.assignment == "soft",
+            restarts=self.restarts,
+            ridge=getattr(source, "ridge", 1.0),
+            bound=self.bound,
+            seed=torch.initial_seed() % 2**32,
+        )
+        log_clustering(self, found.history, self.clusters)
+        cluster_of = dict(zip(training.annotators, found.assignment.argmax(-1).tolist(), strict=True))
+        return RewardModel.clustered(working.backbone, found.head, cluster_of)

@@ -1,0 +1,1 @@
+"""Running a transformer fast: loading, tokens, packing, the cache, start-up checks and sharding."""

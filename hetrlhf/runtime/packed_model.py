@@ -1,0 +1,203 @@
+"""What reward backbones and policies share: passes in packs, from the cached output of the frozen layers."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+import transformers
+import xxhash
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from hetrlhf.runtime import pretrained, verify
+from hetrlhf.runtime.cache import StateCache, raw_bytes
+from hetrlhf.runtime.config import Precision, RuntimeConfig
+from hetrlhf.runtime.packing import Pack, make_packs
+from hetrlhf.runtime.passes import Passes, Shortcuts
+from hetrlhf.runtime.tokens import TextEncoder, Tokens
+from hetrlhf.runtime.workers import Workers
+
+
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware multiplies in it; elsewhere it is slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+class Job(NamedTuple):
+    """One pass: `read` takes the model, the pack and its trunk, and runs the layers above."""
+
+    pack: Pack
+    read: Callable[[Passes, Pack, Tensor | None], Tensor]
+
+
+class PackedModel(nn.Module):
+    """A pretrained model whose frozen layers run once for each text, and its prompts once for each group."""
+
+    config: RuntimeConfig
+    text: TextEncoder
+    revision: str | None
+    """The hub commit that the weights came from."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.passes = Passes(model.base_model)
+        self.width: int = getattr(model.config, "word_embed_proj_dim", model.config.hidden_size)
+        """Of the final states, which OPT projects."""
+        self._faithful: dict[torch.dtype, torch.dtype] = {torch.float32: torch.float32}
+
+    def _arrange(self, causal: bool, thinned: bool, adapters: int = 1) -> None:
+        """Freeze as `config` says, and find the shortcuts that are exact."""
+        config = self.config
+        self.revision = pretrained.hub_commit(self.model.name_or_path, config.revision)
+        self.depth = pretrained.freeze(
+            self.model, self.passes.layers, config.frozen, config.lora_rank, adapters
+        )
+        resumed = self.depth > 0 and not self.fully_frozen
+        wanted = Shortcuts(packed=config.pack, tiled=config.pack, resumed=resumed, thinned=thinned)
+        self.shortcuts = verify.safe_shortcuts(self.passes, wanted, self.depth, causal)
+        self.workers = Workers(self.passes)
+        self.train()
+
+    @property
+    def fully_frozen(self) -> bool:
+        return self.config.frozen == 1
+
+    @property
+    def sides(self) -> list[Passes]:
+        """What runs each of the transformers models in here."""
+        return [self.passes]
+
+    @property
+    def sharded(self) -> bool:
+        return self.passes.gate is not None
+
+    @property
+    def pass_tokens(self) -> int:
+        """A CPU is fastest while a pass fits its caches; a GPU needs a large one to be busy."""
+        return self.config.pass_tokens or (1024 if self.model.device.type == "cpu" else 4096)
+
+    def train(self, mode: bool = True) -> Self:
+        """Frozen layers stay in evaluation mode."""
+        super().train(mode and not self.fully_frozen)
+        for layer in self.passes.layers[: self.depth]:
+            layer.eval()
+        return self
+
+    def compute_in(self, dtype: torch.dtype) -> Self:
+        """Multiply in `dtype`, unless that would change this model's answers: then it stays in float32."""
+        if dtype not in self._faithful and self.passes.dtype == torch.float32:
+            self._faithful[dtype] = self._faithful_dtype(dtype)
+        self._round_to(self._faithful.get(dtype, dtype))
+        return self
+
+    def _faithful_dtype(self, wanted: torch.dtype) -> torch.dtype:
+        return verify.faithful_dtype(self.passes, wanted, self.config.max_length)
+
+    def _round_to(self, dtype: torch.dtype) -> None:
+        """Frozen matrices are rounded for good; trained ones stay float32."""
+        self.passes.dtype = dtype
+        for module in self.modules():
+            if pretrained.is_matmul(module) and not pretrained.is_trained(module):
+                module.to(dtype)
+        self.workers = Workers(self.passes)
+        self.__dict__.pop("cache", None)
+
+    def place(self, precision: Precision | None, device: str | None = None) -> Self:
+        """Get ready to run outside a Trainer: by default on a GPU if there is one, in the fastest dtype."""
+        place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16, None: fastest_dtype(place)}
+        return self.compute_in(dtypes[precision]).to(place)
+
+    @cached_property
+    def cache(self) -> StateCache | None:
+        """The frozen layers' output, by token ids."""
+        if not self.shortcuts.resumed:
+            return None
+        above = set(chain.from_iterable(layer.parameters() for layer in self.passes.layers[self.depth :]))
+        weights = (p for p in self.passes.model.parameters() if not p.requires_grad and p not in above)
+        return self._cache_of(self.depth, weights, self.passes.dtype)
+
+    def skip_caches(self) -> None:
+        """For a model just loaded that will only see samples, which never come again."""
+        self.config.cache_gb = self.text.cache_gb = 0
+
+    def name_caches(self) -> None:
+        """A cache is named by whole weights, and on first use. This is for when that would be too late."""
+        _ = self.cache
+
+    def look_ahead(self, batches: Iterable[Sequence[Tokens]]) -> None:
+        """Cache the trunk for coming calls of `forward`, if that is faster than doing it in each."""
+        if self.shortcuts.resumed and self.workers.available and self.cache and not self.cache.refused:
+            packs = [
+                pack
+                for items in batches
+                for pack in self._packs(items)
+                if not self.cache.holds(pack.segments)
+            ]
+            packs.sort(key=lambda pack: -pack.shape[0] * pack.shape[1])
+            for _ in self.workers.map(self._trunk, packs):
+                pass
+
+    def save(self, folder: Path) -> None:
+        pretrained.save_pretrained(self.model, self.text.tokenizer, folder)
+
+    def _cache_of(self, stored: object, weights: Iterable[Tensor], dtype: torch.dtype) -> StateCache | None:
+        """Named by all that the `stored` values depend on. Token ids, in each key, stand for the text."""
+        if not self.config.cache_gb:
+            return None
+        architecture = {k: v for k, v in self.model.config.to_dict().items() if k != "_name_or_path"}
+        versions = (transformers.__version__, torch.__version__)
+        how = (stored, self.passes.dtype, self.passes.response_segment)
+        digest = xxhash.xxh3_128(repr((how, architecture, versions)).encode())
+        for weight in weights:
+            digest.update(raw_bytes(weight))
+        return StateCache(digest.hexdigest(), dtype, self.config.cache_gb * 1e9)
+
+    def _packs(self, items: Iterable[Tokens]) -> list[Pack]:
+        return make_packs(items, self.pass_tokens, self.shortcuts.packed)
+
+    def _run(self, jobs: list[Job], workers: Workers) -> Iterator[Tensor]:
+        """Each job's result, from the model of `workers`, with gradients if they are on."""
+        _ = self.cache  # named here, before any worker asks for it
+        if not torch.is_grad_enabled() and len(jobs) > 1 and workers.available:
+            yield from workers.map(
+                lambda replica, job: job.read(replica, job.pack, self._trunk(replica, job.pack)), jobs
+            )
+            return
+        held = 0
+        for pack, read in jobs:
+            trunk = self._trunk(workers.passes, pack)
+            held += pack.shape[0] * pack.shape[1]
+            beyond = torch.is_grad_enabled() and held > self.config.held_tokens
+            # A sharded pass cannot run again whole inside a backward, where the other ranks do not follow.
+            workers.passes.recomputes = self.config.activation_checkpointing or (beyond and self.sharded)
+            if beyond and not self.sharded:
+                yield checkpoint(read, workers.passes, pack, trunk, use_reentrant=False)
+            else:
+                yield read(workers.passes, pack, trunk)
+
+    def _trunk(self, passes: Passes, pack: Pack) -> Tensor | None:
+        """The frozen layers' output: [positions, width]. Stored states win, so every reader gets the same."""
+        if not self.shortcuts.resumed:
+            return None
+        found = self.cache.get(pack.segments) if self.cache else {}
+        span_of = dict(zip(pack.segments, pack.spans, strict=True))
+        if missing := [segment for segment in span_of if segment not in found]:
+            states = passes.trunk(pack, self.depth, self.shortcuts)
+            if self.cache:
+                self.cache.put({segment: states[span_of[segment]] for segment in missing})
+        else:
+            size = (pack.shape[0] * pack.shape[1], self.model.config.hidden_size)
+            states = torch.zeros(size, dtype=self.passes.dtype, device=self.model.device)
+        for segment, span in zip(pack.segments, pack.spans, strict=True):
+            if segment in found:
+                states[span] = found[segment].view(-1, states.shape[1])
+        return states

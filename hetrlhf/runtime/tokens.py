@@ -1,0 +1,238 @@
+"""The one place where text becomes tokens."""
+
+import re
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from importlib.metadata import version
+from itertools import accumulate, chain, pairwise
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+import orjson
+import torch
+import xxhash
+from tqdm.auto import tqdm
+
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.records import Feedback, Messages, Prompt, group_indices
+from hetrlhf.runtime.cache import StateCache
+
+TOKEN_BYTES = 4
+_CHARACTERS_A_CALL = 1_000_000
+_PROMPT_CUTS = 8
+MAX_PIECES = 64
+_TOPIC_TOKENS = 128  # of a prompt that is embedded apart
+_NUMBER = re.compile(r"\d+")
+_TEMPLATE_DATE = datetime(2025, 1, 1)
+
+
+class Tokens(NamedTuple):
+    """One item's token ids, as int32 bytes: compact, hashable, and shared among a prompt's items."""
+
+    prompt: bytes
+    response: bytes
+    truncated: bool = False
+
+
+def to_bytes(ids: Sequence[int]) -> bytes:
+    return np.array(ids, np.int32).tobytes()
+
+
+def to_ids(tokens: bytes) -> np.ndarray:
+    return np.frombuffer(tokens, np.int32)
+
+
+def count(tokens: bytes) -> int:
+    return len(tokens) // TOKEN_BYTES
+
+
+def truncated_records(feedback: Feedback, tokens: list[Tokens]) -> int:
+    """How many records have an item that was cut to length."""
+    cut = np.array([*(item.truncated for item in tokens), False])
+    return int(cut[feedback.items].any(axis=1).sum())
+
+
+class TextEncoder:
+    """Tokenises a prompt and a response apart, so that no token straddles the two.
+
+    A causal model reads `[BOS] prompt | response`; an encoder reads its tokenizer's own pair, such as
+    `[CLS] prompt [SEP] | response [SEP]`, or without the prompt `[CLS] response [SEP]`. Special-token strings
+    in the text stay text.
+
+    No EOS follows the response: a base model's state there is about the next document. On SmolLM2, two
+    summaries of a post differ 25 times less at EOS than at their last token. An empty response is EOS alone.
+
+    A large table's tokens are kept on disk, within `cache_gb`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_length: int,
+        *,
+        causal: bool,
+        read_prompt: bool,
+        cache_gb: float = 0,
+        prefix: str = "",
+        paired: bool = True,
+    ) -> None:
+        self.tokenizer, self.max_length, self.cache_gb = tokenizer, max_length, cache_gb
+        self.longest = max_length
+        """The most tokens of an item that are read."""
+        self.causal, self.read_prompt, self.prefix = causal, read_prompt, prefix
+        sample = tokenizer("a", return_special_tokens_mask=True)
+        ordinary = np.flatnonzero(np.array(sample["special_tokens_mask"]) == 0)
+        self._start = to_bytes(sample["input_ids"][: ordinary[0]])
+        self._end = to_bytes(sample["input_ids"][ordinary[-1] + 1 :])
+        self._empty = to_bytes([tokenizer.eos_token_id or 0])
+        if causal:
+            self._end = b""
+        self._between, self.response_segment = self._end, 0
+        if read_prompt and paired and not causal:
+            pair = tokenizer("a", "a", return_special_tokens_mask=True)
+            second = np.flatnonzero(np.array(pair["special_tokens_mask"]) == 0)[len(ordinary)]
+            self._between = to_bytes(pair["input_ids"][ordinary[-1] + 1 : second])
+            self.response_segment = pair["token_type_ids"][second] if "token_type_ids" in pair else 0
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+
+    def encode(self, feedback: Feedback) -> list[Tokens]:
+        """Tokens for each item of `feedback`. An item's tokens depend on its own text alone."""
+        prompts = self.prompts(feedback.prompts) if self.read_prompt else [b""] * len(feedback.prompts)
+        start = b"" if self.read_prompt else self._start
+        room = (self.max_length - count(start + self._end)) * TOKEN_BYTES
+        texts = feedback.responses if self.read_prompt else self._prefixed(feedback.responses)
+        responses = self._tokenize(texts, special_as_text=True)
+        return [
+            self._fit(
+                prompts[prompt], (start + response[:room] + self._end) or self._empty, len(response) > room
+            )
+            for prompt, response in zip(feedback.item_prompt.tolist(), responses, strict=True)
+        ]
+
+    def prompts(self, prompts: Sequence[Prompt]) -> list[bytes]:
+        """Untruncated tokens for each prompt, ready for a response to follow."""
+        has_template = self.causal and self.tokenizer.chat_template is not None
+        templated = [has_template and not isinstance(prompt, str) for prompt in prompts]
+        pairs = list(zip(prompts, templated, strict=True))
+        # A template writes its own BOS and its own special tokens.
+        chats = self._tokenize([self._chat(p) for p, chat in pairs if chat], special_as_text=False)
+        plain = self._prefixed([_as_text(p) for p, chat in pairs if not chat])
+        texts = self._tokenize(plain, special_as_text=True)
+        return [next(chats) if chat else self._start + next(texts) + self._between for chat in templated]
+
+    def unknown_share(self, texts: list[str]) -> float:
+        """The mean share of a text's tokens that are the tokenizer's unknown one."""
+        tokens = [to_ids(ids) for ids in self._tokenize(texts, special_as_text=True) if ids]
+        return sum(float(np.mean(ids == self.tokenizer.unk_token_id)) for ids in tokens) / max(len(tokens), 1)
+
+    def _prefixed(self, texts: list[str]) -> list[str]:
+        return [self.prefix + text for text in texts] if self.prefix else texts
+
+    def _fit(self, prompt: bytes, response: bytes, response_cut: bool) -> Tokens:
+        room = self.max_length - count(response)
+        if count(prompt) <= room:
+            return Tokens(prompt, response, response_cut)
+        # Few distinct lengths, so that a long prompt's responses still share it.
+        step = max(self.max_length // _PROMPT_CUTS, 1)
+        room = room // step * step or room
+        return Tokens(_ends(prompt, room), response, True)
+
+    def _chat(self, messages: Any) -> str:
+        def defuse(text: str) -> str:
+            return self._special.sub(lambda found: f"{found[0][0]}\N{ZERO WIDTH SPACE}{found[0][1:]}", text)
+
+        turns = [{"role": defuse(role), "content": defuse(content)} for role, content in messages]
+        template = undated(self.tokenizer.get_chat_template())
+        try:
+            return self.tokenizer.apply_chat_template(
+                turns, tokenize=False, add_generation_prompt=True, chat_template=template
+            )
+        except jinja2.TemplateError as error:
+            opening = f"{messages[0][1]!r:.60}"
+            raise InputError(
+                f"the chat template refuses the conversation starting {opening}: {error}"
+            ) from None
+
+    def _tokenize(self, texts: list[str], *, special_as_text: bool) -> Iterator[bytes]:
+        options = {"add_special_tokens": False, "split_special_tokens": special_as_text}
+        batches = group_indices(np.cumsum([len(text) + 1 for text in texts]) // _CHARACTERS_A_CALL)
+        cache = self._cache() if len(batches) > 1 else None
+        for batch in tqdm(batches, desc="Tokenising", delay=2, leave=False, disable=None):
+            own = texts[batch[0] : batch[-1] + 1]
+            key = (orjson.dumps(options), orjson.dumps(own))
+            # An entry is each text's length, and then all their ids.
+            if (stored := cache.get([key]).get(key) if cache else None) is None:
+                ids = self.tokenizer(own, **options, return_attention_mask=False, verbose=False)["input_ids"]
+                stored = torch.from_numpy(np.fromiter(chain(map(len, ids), *ids), np.int32))
+                if cache:
+                    cache.put({key: stored})
+            entry = stored.numpy().tobytes()
+            ends = accumulate(stored[: len(own)].tolist(), initial=len(own))
+            yield from (entry[start * TOKEN_BYTES : end * TOKEN_BYTES] for start, end in pairwise(ends))
+
+    def _cache(self) -> StateCache | None:
+        """Holds the tokenizer's own answers, named by its whole definition: our code cannot outdate them."""
+        if not self.cache_gb or not self.tokenizer.is_fast:
+            return None
+        definition = orjson.loads(self.tokenizer.backend_tokenizer.to_str())
+        definition |= {"padding": None, "truncation": None}  # each call sets these anew
+        definition["by"] = [type(self.tokenizer).__name__, *map(version, ("tokenizers", "transformers"))]
+        name = xxhash.xxh3_128_hexdigest(orjson.dumps(definition))
+        return StateCache(f"tokens-{name}", torch.int32, self.cache_gb * 1e9)
+
+
+class ApartEncoder(TextEncoder):
+    """For a sentence encoder: a prompt and a response are each an input of its own.
+
+    A response may be many times `max_length`, and is then embedded in `pieces`.
+    """
+
+    def __init__(self, tokenizer: Any, max_length: int, cache_gb: float = 0, prefix: str = "") -> None:
+        super().__init__(
+            tokenizer, max_length, causal=False, read_prompt=False, cache_gb=cache_gb, prefix=prefix
+        )
+        self._room = max_length - count(self._start + self._end)
+        self.longest = MAX_PIECES * self._room
+
+    def encode(self, feedback: Feedback) -> list[Tokens]:
+        said = [p if isinstance(p, str) else "\n".join(content for _, content in p) for p in feedback.prompts]
+        # A serial number would pass for a topic, and might tell whose row it is.
+        said = self._prefixed([_NUMBER.sub("0", text) for text in said])
+        room = min(self._room, _TOPIC_TOKENS)
+        prompts = [self._framed(ids, room) for ids in self._tokenize(said, special_as_text=True)]
+        responses = self._tokenize(self._prefixed(feedback.responses), special_as_text=True)
+        return [
+            Tokens(prompts[prompt], self._framed(response, self.longest), count(response) > self.longest)
+            for prompt, response in zip(feedback.item_prompt.tolist(), responses, strict=True)
+        ]
+
+    def pieces(self, text: bytes) -> list[bytes]:
+        """Inputs that fit. Cuts are at fixed places, so what two texts begin with is embedded alike."""
+        if count(text) <= self.max_length:
+            return [text]
+        inner, size = text[len(self._start) : len(text) - len(self._end)], self._room * TOKEN_BYTES
+        return [self._start + inner[at : at + size] + self._end for at in range(0, len(inner), size)]
+
+    def _framed(self, text: bytes, most: int) -> bytes:
+        return (self._start + _ends(text, most) + self._end) or self._empty
+
+
+def _ends(text: bytes, room: int) -> bytes:
+    """At most `room` tokens. The middle goes: a prompt starts with instructions and ends with a question."""
+    if count(text) <= room:
+        return text
+    return text[: (room + 1) // 2 * TOKEN_BYTES] + text[len(text) - room // 2 * TOKEN_BYTES :]
+
+
+def undated(template: str) -> str:
+    """Some templates write today's date, which would change a text's score from one day to the next."""
+    today = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(today, lambda call: call[1] + _TEMPLATE_DATE.strftime(call[2]) + call[1], template)
+
+
+def _as_text(prompt: str | Messages) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return "".join(f"{role.capitalize()}: {content}\n\n" for role, content in prompt) + "Assistant:"

@@ -1,0 +1,86 @@
+"""The start-up check: a shortcut is used only if it gives the plain pass's answer on this model."""
+
+import logging
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from hetrlhf.runtime.packing import Pack, make_packs
+from hetrlhf.runtime.passes import Passes, Shortcuts
+from hetrlhf.runtime.tokens import Tokens, to_bytes
+
+logger = logging.getLogger(__name__)
+
+_TOLERANCE = 1e-4
+_ROUNDING_TOLERANCE = 0.06  # in bfloat16, SmolLM2 and MiniLM are off by 0.01, and pythia-70m by 0.16
+# Attention limits that act on a token's place in the row, which a short probe would not reach.
+_ROW_WINDOWS = ("window_size", "attention_chunk_size")
+
+
+@torch.no_grad()
+def is_causal(passes: Passes) -> bool:
+    """Whether a token's state ignores what follows it."""
+    pack = Pack([Tokens(b"", to_bytes([5, 6, last])) for last in (7, 8)], packed=False)
+    return agree(*passes.top(pack, Shortcuts(), torch.tensor([0, 3])))
+
+
+@torch.no_grad()
+def safe_shortcuts(passes: Passes, wanted: Shortcuts, depth: int, causal: bool) -> Shortcuts:
+    """The `wanted` shortcuts that are exact in float32; `depth` is the number of frozen layers."""
+    if not passes.layers or wanted == Shortcuts():
+        return Shortcuts()
+    config = passes.model.config
+    if not causal or any(getattr(config, name, None) for name in _ROW_WINDOWS):
+        possible = replace(wanted, packed=False, tiled=False)
+    else:
+        possible = wanted
+    ids = torch.randint(5, config.vocab_size, (24,), generator=torch.Generator().manual_seed(0)).tolist()
+    prompts = [to_bytes(ids[:5]), to_bytes(ids[5:12])]
+    items = [Tokens(prompts[at // 2], to_bytes(ids[12 + 3 * at : 15 + 3 * at])) for at in range(4)]
+    expected = _last_states(passes, items, Shortcuts(), depth)
+
+    def exact(shortcuts: Shortcuts) -> bool:
+        try:
+            return agree(_last_states(passes, items, shortcuts, depth), expected)
+        except Exception:  # an architecture may refuse a shortcut in any way at all
+            return False
+
+    safe = possible
+    if not exact(safe):
+        safe = Shortcuts()
+        for name in ("packed", "tiled", "resumed", "thinned"):
+            if getattr(possible, name) and exact(candidate := replace(safe, **{name: True})):
+                safe = candidate
+    if causal and wanted.packed and not safe.packed:
+        logger.warning(f"Packing is not exact on {config.model_type} models, so this one runs unpacked.")
+    return safe
+
+
+@torch.no_grad()
+def faithful_dtype(passes: Passes, wanted: torch.dtype, longest: int) -> torch.dtype:
+    """`wanted`, or float32 if rounding to it drowns what tells one token's state from another's."""
+    length, vocabulary = min(64, longest), min(passes.model.config.vocab_size, 2000)
+    ids = torch.randint(5, vocabulary, (length,), generator=torch.Generator().manual_seed(0))
+    pack = Pack([Tokens(b"", to_bytes(ids.tolist()))], packed=False)
+    read, states = torch.arange(length // 2, length, device=passes.model.device), []
+    for dtype in (wanted, torch.float32):
+        passes.dtype = dtype
+        own = passes.top(pack, Shortcuts(), read)
+        states.append(own - own.mean(0))
+    if (states[0] - states[1]).norm() <= _ROUNDING_TOLERANCE * states[1].norm():
+        return wanted
+    name = str(wanted).removeprefix("torch.")
+    logger.warning(f"In {name} this model's features are too far off, so it runs in float32.")
+    return torch.float32
+
+
+def _last_states(passes: Passes, items: list[Tokens], shortcuts: Shortcuts, depth: int) -> Tensor:
+    (pack,) = make_packs(items, 1024, True) if shortcuts.packed else [Pack(items, packed=False)]
+    read = torch.tensor([span.stop - 1 for span in pack.response_spans])
+    trunk = passes.trunk(pack, depth, shortcuts) if shortcuts.resumed else None
+    return passes.top(pack, shortcuts, read, trunk, depth)
+
+
+def agree(actual: Tensor, expected: Tensor) -> bool:
+    return bool((actual - expected).norm() <= _TOLERANCE * expected.norm())

@@ -1,0 +1,64 @@
+"""Independent passes side by side on a CPU.
+
+A pass is thousands of small operations, and cores that share one wait for each other after every one. Giving
+each core a pass of its own is about a quarter faster.
+"""
+
+import copy
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import chain
+from typing import TypeVar
+
+import torch
+
+from hetrlhf.runtime.passes import Passes
+
+Work = TypeVar("Work")
+Result = TypeVar("Result")
+_MOST_WORKERS = 4  # each holds a pass's activations
+
+
+class Workers:
+    """Runs gradient-free passes. Threads share weights but not modules, which a pass rewires."""
+
+    def __init__(self, passes: Passes) -> None:
+        self.passes = passes
+        self._replicas: dict[int, Passes] = {}
+
+    @property
+    def available(self) -> bool:
+        """Not on a sharded model, whose passes all ranks take in one order."""
+        return self.passes.model.device.type == "cpu" and torch.get_num_threads() > 1 and not self.passes.gate
+
+    def map(self, run: Callable[[Passes, Work], Result], jobs: list[Work]) -> Iterator[Result]:
+        """`run` on each job, in order."""
+
+        @torch.no_grad()
+        def on_own_replica(job: Work) -> Result:
+            if (thread := threading.get_ident()) not in self._replicas:
+                weights = chain(self.passes.model.parameters(), self.passes.model.buffers())
+                self._replicas[thread] = copy.deepcopy(
+                    self.passes, {id(tensor): tensor for tensor in weights}
+                )
+            return run(self._replicas[thread], job)
+
+        return _pool(torch.get_num_threads(), os.getpid()).map(on_own_replica, jobs)
+
+
+@cache
+def _pool(cores: int, _process: int) -> ThreadPoolExecutor:
+    workers = min(cores, _MOST_WORKERS)
+    pool, everyone = ThreadPoolExecutor(workers), threading.Barrier(workers)
+
+    def take_share(_: int) -> None:
+        torch.get_num_threads()  # or the thread's first operation would reset the count
+        torch.set_num_threads(cores // workers)
+        everyone.wait()
+
+    list(pool.map(take_share, range(workers)))
+    torch.set_num_threads(cores)  # it is also the default for later threads
+    return pool
