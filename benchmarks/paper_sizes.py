@@ -10,7 +10,6 @@ import torch
 import transformers
 from torch._subclasses import FakeTensorMode
 
-from hetrlhf.api.arguments import fit_arguments, flattened
 from hetrlhf.api.configuration import Configured
 from hetrlhf.cli.tables import table
 from hetrlhf.experiments.plan import Stage, read_plan
@@ -87,17 +86,17 @@ def cache_bytes(module: Any, width: int) -> int:
 
 
 def main() -> None:
-    rows, judge = [], 0
+    rows, followed = [], 0
     for label, name, stage in stages():
-        module = Configured(fit_arguments([stage.config or ""], flattened(stage.settings))).model
+        module = Configured.of([stage.config or ""], stage.settings).model
         model = empty_model(module, name or module.backbone_config.name)
         weights = sum(weight.nbytes for weight in model.parameters())
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         # A gradient and two moments; and a policy without adapters keeps a bfloat16 reference of these parts.
         has_reference = not isinstance(module, RewardModule) and not module.backbone_config.lora_rank
-        held = weights + trained * (12 + 2 * has_reference) + judge * isinstance(module, PPO)
+        held = weights + trained * (12 + 2 * has_reference) + followed * isinstance(module, PPO)
         if isinstance(module, AxesReward):
-            judge = weights - 2 * trained  # all frozen by the time that PPO follows it
+            followed = weights - 2 * trained  # all frozen by the time that PPO follows it
         activations = activation_bytes(model, module.backbone_config.pass_tokens or PASS_TOKENS)
         run = weights + 2 * trained * has_reference
         sizes = (

@@ -21,14 +21,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from reward_speed import BACKBONE, FROZEN, MAX_LENGTH, PAIRS_A_STEP, bf16_is_native, workload_rows
+from reward_speed import (
+    BACKBONE,
+    FROZEN,
+    KEEP_FREED_MEMORY,
+    MAX_LENGTH,
+    PAIRS_A_STEP,
+    bf16_is_native,
+    workload_rows,
+)
 
 NEW_TOKENS = 48
 BEST_OF = 16
 EPISODES_A_ROLLOUT = 16
 PPO_EPOCHS = 2
-# What hetrlhf asks of glibc for itself; the peers get it too.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
 Rows = list[dict[str, str]]
 
@@ -36,14 +42,13 @@ Rows = list[dict[str, str]]
 def fit_ours(config: str, rows: Rows, folder: Path, settings: dict[str, Any]) -> float:
     import lightning
 
-    from hetrlhf.api.arguments import fit_arguments
     from hetrlhf.api.configuration import Configured
 
     (folder / "rows.json").write_text(json.dumps(rows))
     common = {"data.path": folder / "rows.json", "data.batch_size": PAIRS_A_STEP, "run_dir": folder / "run"}
     common |= {"model.backbone.name": BACKBONE, "model.backbone.max_length": MAX_LENGTH}
     common |= {"trainer.enable_checkpointing": False, "trainer.logger": False, "trainer.max_epochs": 1}
-    configured = Configured(fit_arguments([f"conf/policy/{config}.yaml"], common | settings))
+    configured = Configured.of([f"conf/policy/{config}.yaml"], common | settings)
     marks = []
 
     class Clock(lightning.Callback):

@@ -22,6 +22,8 @@ BACKBONE = "HuggingFaceTB/SmolLM2-135M"
 FROZEN = 0.7
 PAIRS_A_STEP = 8
 MAX_LENGTH = 1024
+# What the `hetrlhf` command asks of glibc for itself. Both sides get it.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 WORKLOADS = {"grouped": ("batch18.json", 3), "single": ("batch13.json", 1)}
 
 
@@ -124,19 +126,13 @@ def time_hetrlhf(path: Path, epochs: int, model: str) -> dict[str, Any]:
         def on_train_start(self, *_: Any) -> None:
             marks.append(time.perf_counter())
 
-    configured = Configured(
-        [
-            f"--config=conf/reward/{model}.yaml",
-            f"--data.path={path}",
-            f"--data.batch_size={PAIRS_A_STEP}",
-            f"--model.backbone.name={BACKBONE}",
-            f"--model.backbone.frozen={FROZEN}",
-            f"--model.backbone.max_length={MAX_LENGTH}",
-            f"--trainer.max_epochs={epochs}",
-            "--trainer.enable_checkpointing=false",
-            f"--run_dir={path.parent / 'run'}",
-        ]
-    )
+    settings = {
+        "data": {"path": path, "batch_size": PAIRS_A_STEP},
+        "model.backbone": {"name": BACKBONE, "frozen": FROZEN, "max_length": MAX_LENGTH},
+        "trainer": {"max_epochs": epochs, "enable_checkpointing": False},
+        "run_dir": path.parent / "run",
+    }
+    configured = Configured.of([f"conf/reward/{model}.yaml"], settings)
     trainer, module = configured.trainer, configured.model
     trainer.callbacks.append(Clock())
     trainer.fit(module, datamodule=configured.datamodule)
@@ -152,7 +148,10 @@ def in_fresh_process(
         path.write_text(json.dumps(rows))
         command = [sys.executable, __file__, "--worker", side, str(path), str(epochs), "--trl", overrides]
         done = subprocess.run(
-            command, env=os.environ | {"HETRLHF_CACHE": folder}, capture_output=True, text=True
+            command,
+            env=os.environ | {"HETRLHF_CACHE": folder} | KEEP_FREED_MEMORY,
+            capture_output=True,
+            text=True,
         )
         if done.returncode:
             raise SystemExit(done.stderr[-3000:])

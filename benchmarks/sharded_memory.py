@@ -28,10 +28,11 @@ def private_gb() -> float:
 def measure(model: str, ranks: int) -> None:
     from hetrlhf.api.configuration import Configured
 
-    arguments = ["--config=conf/reward/pooled.yaml", *["--config=conf/trainer/fsdp.yaml"] * (ranks > 1)]
-    arguments += [f"--model.backbone.name={model}", "--data.simulation.labels=2", f"--run_dir={model}/run"]
-    arguments += ["--trainer.accelerator=cpu", f"--trainer.devices={ranks}", "--trainer.precision=bf16-mixed"]
-    configured = Configured([*arguments, "--trainer.limit_train_batches=0", "--trainer.logger=false"])
+    configs = ["conf/reward/pooled.yaml", *["conf/trainer/fsdp.yaml"] * (ranks > 1)]
+    trainer = {"accelerator": "cpu", "devices": ranks, "precision": "bf16-mixed"}
+    settings = {"model.backbone.name": model, "data.simulation.labels": 2, "run_dir": f"{model}/run"}
+    settings |= {"trainer": trainer | {"limit_train_batches": 0, "logger": False}}
+    configured = Configured.of(configs, settings)
     seen = [private_gb()]
 
     def watch() -> None:

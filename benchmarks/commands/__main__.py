@@ -24,6 +24,8 @@ from jobs import JOBS, OUT, Sides
 
 from hetrlhf.cli.main import COMMANDS
 
+# These get the allocator setting that `hetrlhf fit` gives itself.
+_TRAINING = ("share_of_peak", "transformers_training")
 _WORKER = str(Path(__file__).with_name("worker.py"))
 _COLUMNS = ("job", "rows", "command", "call", "GB", "peer's command", "call", "GB", "speed", "of call", "")
 
@@ -42,6 +44,8 @@ def timed(task: list[Any], cache: str, as_typed: bool = False, fails: bool = Fal
         task = [each.replace(OUT, f"{scratch}/out") if isinstance(each, str) else each for each in task]
         arguments = ["-m", "hetrlhf", *task] if as_typed else [_WORKER, json.dumps(task)]
         environment = os.environ | {"HETRLHF_CACHE": cache, "HF_HUB_OFFLINE": "1"}
+        if task[0] in _TRAINING:
+            environment |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
         start = time.perf_counter()
         process = subprocess.Popen(
             [sys.executable, *arguments], env=environment, stdout=output, stderr=output

@@ -47,9 +47,9 @@ def share_of_peak(backbone: str, data: str, out: str) -> str:
 
         on_train_epoch_end = on_train_start
 
-    settings = {"config": "conf/reward/pooled.yaml", "data.path": data, "data.validation_share": 0}
-    settings |= {"model.backbone.name": backbone, "trainer.enable_checkpointing": "false", "run_dir": out}
-    configured = Configured([f"--{name}={value}" for name, value in settings.items()])
+    settings = {"data.path": data, "data.validation_share": 0}
+    settings |= {"model.backbone.name": backbone, "trainer.enable_checkpointing": False, "run_dir": out}
+    configured = Configured.of(["conf/reward/pooled.yaml"], settings)
     module, trainer = configured.model, configured.trainer
     trainer.callbacks.append(Clock())
     trainer.fit(module, datamodule=configured.datamodule)

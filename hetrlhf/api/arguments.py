@@ -1,72 +1,109 @@
-"""Config files and settings, as the options of `hetrlhf fit`."""
+"""Configs and options as one list of settings, and the tree of plain data that they come to."""
 
-import json
-import os
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import yaml
 
 from hetrlhf.errors import InputError
 
-NEEDS_CONFIG = "fit needs --config, such as --config conf/reward/shared.yaml"
+# A dictionary given for one of these is one value, and is not merged with what came before.
+_WHOLE = ("+", "data.path", "data.columns")
+
+
+class Setting(NamedTuple):
+    """One value by its dotted name, and the config that gave it, if it is not an option."""
+
+    name: str
+    value: Any
+    config: Path | None = None
 
 
 def shipped_config(path: str | Path) -> Path:
     """A `conf/...` path that does not exist stands for the copy in the package, or in its checkout."""
-    path = Path(path)
-    if path.is_file():
-        return path
-    for root in Path(__file__).parents[1:3] if path.parts[:1] == ("conf",) else ():
+    shipped = Path(__file__).parents[1:3] if Path(path).parts[:1] == ("conf",) else ()
+    for root in (Path(), *shipped):
         if (root / path).is_file():
             return root / path
     raise InputError(f"{path}: no such config file; `hetrlhf fit --help` lists the shipped ones")
 
 
-def with_shipped_configs(arguments: list[str]) -> tuple[list[str], list[Path]]:
-    """The arguments with each config's path resolved, and those paths."""
-    resolved, configs = [], []
-    for previous, argument in pairwise(["", *arguments]):
-        flag = "--config=" if argument.startswith("--config=") else ""
-        if flag or previous in ("--config", "-c"):
-            configs.append(shipped_config(argument.removeprefix(flag)))
-            argument = flag + str(configs[-1])
-        resolved.append(argument)
-    return resolved, configs
+def read_config(path: str | Path, section: str = "") -> list[Setting]:
+    """A YAML file's settings: all of a run's, or those of one `section`, such as trainer."""
+    path = shipped_config(path)
+    try:
+        written = dict(yaml.safe_load(path.read_bytes()) or {})
+    except (yaml.YAMLError, TypeError, ValueError) as error:
+        raise InputError(f"{path}: not a YAML file of settings: {one_line(error)}") from None
+    return [Setting(*each, path) for each in flattened(written, section, _WHOLE).items()]
 
 
-def apart_from_table(settings: Mapping[str, Any]) -> tuple[dict[str, Any], Any]:
-    """The settings, and their `data.path` if that is a table in memory, which no option can spell."""
-    plain: dict[str, Any] = {}
-    for name, value in settings.items():
-        nested = name == "data" and isinstance(value, Mapping)
-        plain |= {f"data.{key}": inner for key, inner in value.items()} if nested else {name: value}
-    if isinstance(table := plain.get("data.path"), str | os.PathLike | None):
-        return plain, None
-    return plain | {"data.path": "(a table in memory)"}, table
+def option(name: str, value: Any) -> list[Setting]:
+    """A dictionary stands for the settings in it. So does its YAML, and the name of a file of that."""
+    if isinstance(value, str) and name in ("model", "data", "trainer") and Path(value).suffix == ".yaml":
+        return read_config(value, name)
+    if isinstance(value, str) and value.startswith(("{", "[{")) and (":" in value or value == "{}"):
+        with suppress(yaml.YAMLError):
+            value = yaml.safe_load(value)
+    return [Setting(*each) for each in flattened(value, name, _WHOLE).items()]
 
 
-def fit_arguments(configs: Sequence[str | Path], settings: Mapping[str, Any]) -> list[str]:
-    options = [f"--{name}={_spelled(name, value)}" for name, value in settings.items()]
-    return [f"--config={path}" for path in configs] + options
+def flattened(value: Any, name: str = "", whole: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Nested settings by the dotted names that their options have, each class before its arguments."""
+    name = name.removeprefix(".").replace(".init_args", "")
+    if not isinstance(value, Mapping) or (name and not value) or name.endswith(whole):
+        return {name: value}
+    parts = sorted(value, key=lambda part: part != "class_path")
+    return {k: leaf for part in parts for k, leaf in flattened(value[part], f"{name}.{part}", whole).items()}
 
 
-def _spelled(name: str, value: Any) -> str:
-    def plain(inner: Any) -> Any:
-        if isinstance(inner, os.PathLike):
-            return os.fspath(inner)
-        if hasattr(inner, "tolist"):  # NumPy's numbers
-            return inner.tolist()
-        raise InputError(f"{name}: a setting is text, a number, a list or a dictionary, not {type(inner)}")
-
-    # Floats go as Python writes them, since JSON has no infinity.
-    return str(value) if isinstance(value, str | Path | float) else json.dumps(value, default=plain)
+def merged(settings: Iterable[Setting]) -> dict[str, Any]:
+    """Later settings override earlier ones. The result is laid out as jsonargparse reads it."""
+    tree: Any = {}
+    for name, value, _ in settings:
+        tree = _with(tree, name.split("."), value)
+    return _with_init_args(tree)
 
 
-def flattened(value: Any, name: str = "") -> dict[str, Any]:
-    """Nested settings by the dotted names that their options have."""
-    if not isinstance(value, dict):
-        return {name.removeprefix(".").replace(".init_args", ""): value}
-    return {
-        key: leaf for part, inner in value.items() for key, leaf in flattened(inner, f"{name}.{part}").items()
-    }
+def as_list(value: Any) -> list[Any]:
+    """For settings that take one thing, several or none."""
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def one_line(error: BaseException) -> str:
+    return f"{' '.join(str(error).split()):.180}"
+
+
+def _with(node: Any, path: list[str], value: Any) -> Any:
+    """`node`, with `value` at `path` inside it. A class's arguments lie beside its `class_path`."""
+    if not path:
+        adds_nothing = (isinstance(value, dict) and not value) or _is_class_of(node, value)
+        return node if isinstance(node, dict) and adds_nothing else value
+    if isinstance(node, list) and node:  # as in --trainer.callbacks.patience, which is the last one's
+        return [*node[:-1], _with(node[-1], path, value)]
+    key, node = path[0], {"class_path": node} if isinstance(node, str) else node
+    if not isinstance(node, dict | bool | None) and key != "class_path":
+        raise ValueError("it lies inside a setting that was given whole")
+    if not isinstance(node, dict) or (key == "class_path" and key in node and not _is_class_of(node, value)):
+        node = {}
+    if key.endswith("+"):
+        return node | {key[:-1]: as_list(node.get(key[:-1])) + as_list(value)}
+    return node | {key: _with(node.get(key), path[1:], value)}
+
+
+def _is_class_of(node: Any, name: Any) -> bool:
+    """Whether `name` is that of the node's class, in full or for short."""
+    own = node.get("class_path") if isinstance(node, dict) else None
+    return isinstance(name, str) and isinstance(own, str) and f".{own}".endswith(f".{name}")
+
+
+def _with_init_args(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_with_init_args(each) for each in node]
+    if not isinstance(node, dict):
+        return node
+    spec = {key: node[key] for key in ("class_path", "init_args", "dict_kwargs") if key in node}
+    inner = {key: _with_init_args(each) for key, each in node.items() if key not in spec}
+    return spec | {"init_args": (spec.get("init_args") or {}) | inner} if spec else inner

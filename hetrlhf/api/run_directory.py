@@ -18,14 +18,22 @@ METRICS = "metrics.json"
 LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
 STAGING = ".saving"
 _LOCK = ".lock"
-# Settings about the machine may change on resuming. So may the Trainer's, unless they say what an epoch is.
-MACHINE_SETTINGS = ("cache_gb", "pass_tokens", "held_tokens", "activation_checkpointing", "trust_remote_code")
-# An anchor is a running mean, whose samples may come in any number at a time. The checkpoint's digests
-# judge a revision, so that one can be pinned after the hub has moved on.
-_FIXED = re.compile(
-    rf"seed_|data\.(?!path$)|model\.(?!reward\.anchor_samples$|backbone\.(revision|{'|'.join(MACHINE_SETTINGS)})$)"
-    r"|trainer\.(limit_train_batches|overfit_batches|fast_dev_run)"
+# The settings that may change when a run is resumed. Those of the first kind say where it trains and not
+# what it learns, so a finished run stands too. An anchor is a running mean, whose samples may come in any
+# number at a time; the checkpoint's digests judge a revision, so one can be pinned after the hub moves on.
+_MAY_CHANGE = re.compile(
+    r"(?P<machine>run_dir|resume|checkpoint_minutes"
+    r"|trainer\.(accelerator|devices|num_nodes|strategy|enable_\w+|log\w*)"
+    r"|model\.backbone\.(cache_gb|pass_tokens|held_tokens|activation_checkpointing|trust_remote_code))\b"
+    r"|(data\.path|model\.reward\.anchor_samples|model\.backbone\.revision)$"
+    r"|trainer\.(?!limit_train_batches|overfit_batches|fast_dev_run)"
 )
+
+
+def may_change(setting: str, finished: bool = False) -> bool:
+    """Whether a run is the same with another value of this: to resume it or, if `finished`, to reuse it."""
+    found = _MAY_CHANGE.match(setting)
+    return found is not None and (not finished or found["machine"] is not None)
 
 
 def require_available(run_dir: Path, config: str, resume: bool) -> None:
@@ -83,14 +91,20 @@ def _configured(run_dir: Path, config: str) -> Iterator[None]:
         raise
 
 
+def _compared(config: str | bytes) -> dict[str, object]:
+    """A class goes under its setting's own name, where a run without one has null."""
+    settings = flattened(dict(yaml.safe_load(config)))
+    return {name.removesuffix(".class_path"): value for name, value in settings.items()}
+
+
 def _require_same_experiment(saved: Path, config: str) -> None:
     try:
-        before = flattened(dict(yaml.safe_load(saved.read_bytes())))
+        before = _compared(saved.read_bytes())
     except (yaml.YAMLError, TypeError, ValueError):
         raise InputError(f"cannot resume: {saved} is damaged") from None
-    now = flattened(yaml.safe_load(config))
+    now = _compared(config)
     for name in sorted(before.keys() & now.keys()):
-        if _FIXED.match(name) and before[name] != now[name]:
+        if before[name] != now[name] and not may_change(name):
             raise InputError(
                 f"cannot resume {saved.parent}: {name} was {before[name]}, and is now {now[name]}"
             )

@@ -6,7 +6,9 @@ import logging
 import os
 import re
 import sys
+import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from hetrlhf.errors import InputError
@@ -25,11 +27,16 @@ COMMANDS = {
 }
 
 
+# Each is about something that this package does on purpose.
+_EXPECTED_WARNINGS = (
+    r"Found \d+ module\(s\) in eval mode|Total length of .* is zero"
+    "|The .*compute.* method of metric|.*LeafSpec"
+)
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
-        # argparse would take the -inf or -1e-3 of `--alpha -inf` for a flag.
-        self._negative_number_matcher = re.compile(r"-(\.?\d|\.?inf)", re.IGNORECASE)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see `{self.prog} --help`)")
@@ -54,19 +61,51 @@ def _dispatch(argv: list[str]) -> None:
 
         return print("hetrlhf", version("hetrlhf"))
     parser = _Parser(prog="hetrlhf", description="RLHF for when annotators disagree.")
+    parser.add_argument(
+        "--import",
+        action="append",
+        dest="modules",
+        metavar="MODULE",
+        help="import a module of your own first, such as one that defines a run's head; may be repeated",
+    )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     parsers = {
         name: commands.add_parser(name, help=text, description=text) for name, text in COMMANDS.items()
     }
-    if not argv or argv[0] not in COMMANDS:
-        parser.parse_args(argv or ["--help"])
-    command = importlib.import_module(f"hetrlhf.cli.commands.{argv[0]}")
-    if argv[0] == "fit":
-        # Its options are the modules' signatures, which LightningCLI reads.
-        command.run(argv[1:])
-    else:
-        command.add_arguments(parsers[argv[0]])
-        command.run(parser.parse_args(argv))
+    at = 0
+    while at < len(argv) and argv[at].startswith("--import"):
+        at += 1 if "=" in argv[at] else 2
+    chosen = parser.parse_args(argv[: at + 1] or ["--help"])
+    for name in chosen.modules or ():
+        _import_own(name)
+    command, rest = importlib.import_module(f"hetrlhf.cli.commands.{chosen.command}"), argv[at + 1 :]
+    if chosen.command == "fit":  # its options are the modules' signatures
+        return command.run(rest)
+    command.add_arguments(parsers[chosen.command])
+    command.run(parsers[chosen.command].parse_args(_with_negatives_joined(rest)))
+
+
+def _import_own(name: str) -> None:
+    """The current folder is searched last, so that nothing in it can stand in for a library."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        if not all(part.isidentifier() for part in name.split(".")):
+            raise ImportError("name it as Python's import does, and not by its path")
+        importlib.import_module(name.removesuffix(".py"))
+    except ImportError as error:
+        raise InputError(f"--import {name}: {error}") from None
+
+
+def _with_negatives_joined(arguments: list[str]) -> list[str]:
+    """argparse would take the -inf or -1e-3 of `--alpha -inf` for a flag."""
+    joined: list[str] = []
+    for each in arguments:
+        if joined and re.fullmatch(r"--\w+", joined[-1]) and re.match(r"(?i)-(\.?\d|\.?inf)", each):
+            joined[-1] += f"={each}"
+        else:
+            joined.append(each)
+    return joined
 
 
 def _show_notes() -> None:
@@ -76,3 +115,8 @@ def _show_notes() -> None:
     logger = logging.getLogger("hetrlhf")
     logger.handlers, logger.propagate = [logging.StreamHandler()], False
     logger.setLevel(logging.INFO)
+    warnings.filterwarnings("ignore", _EXPECTED_WARNINGS)
+    # Lightning sets its top loggers' levels when it is imported, which is later.
+    for part in ("accelerators", "callbacks", "trainer", "utilities"):
+        for package in ("pytorch", "fabric"):
+            logging.getLogger(f"lightning.{package}.{part}").setLevel(logging.WARNING)

@@ -1,7 +1,6 @@
 """Options that several commands share."""
 
 import argparse
-from typing import Any
 
 import orjson
 
@@ -34,11 +33,6 @@ def add_precision(parser: argparse.ArgumentParser, default: str | None = "fp32")
         help="bf16 is faster where the hardware has it, and good to about two digits "
         f"(default: {default or 'fp32 for scores, the faster for samples'})",
     )
-
-
-def given(arguments: argparse.Namespace) -> dict[str, Any]:
-    """A command's options, which are named as its function's arguments are."""
-    return {name: value for name, value in vars(arguments).items() if name != "command"}
 
 
 def _renames(written: str) -> dict[str, str]:

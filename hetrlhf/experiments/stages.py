@@ -1,6 +1,7 @@
 """An experiment's runs: each is trained once, however often the experiment is started."""
 
 import gc
+import json
 import logging
 import os
 import re
@@ -15,8 +16,11 @@ import orjson
 import yaml
 
 from hetrlhf.addresses import public_name
-from hetrlhf.api.arguments import fit_arguments, flattened, shipped_config
-from hetrlhf.api.run_directory import LAST_CHECKPOINT, MACHINE_SETTINGS, METRICS
+from hetrlhf.api.arguments import flattened, shipped_config
+from hetrlhf.api.configuration import Configured
+from hetrlhf.api.fit import fit as fit_here
+from hetrlhf.api.isolation import process_restored
+from hetrlhf.api.run_directory import LAST_CHECKPOINT, METRICS, may_change
 from hetrlhf.errors import InputError
 from hetrlhf.experiments.plan import Plan, Stage, Start
 from hetrlhf.files import require_unused, require_writable, write_json
@@ -26,11 +30,6 @@ logger = logging.getLogger(__name__)
 _LEDGER = "runs.json"
 BACKBONE = "model.backbone.name"
 _TOKENIZER = "model.backbone.tokenizer"
-# These say where a run trains and not what it learns, so a finished run stands when they change.
-_ABOUT_THE_MACHINE = re.compile(
-    r"trainer\.(accelerator|devices|num_nodes|strategy|enable_\w+|log\w*)\b"
-    rf"|model\.backbone\.({'|'.join(MACHINE_SETTINGS)})|checkpoint_minutes"
-)
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,14 @@ class Fit:
     def metrics(self) -> dict[str, Any]:
         return read_json(self.folder / METRICS)
 
-    def arguments(self) -> list[str]:
-        return [*fit_arguments(self.configs, self.settings | {"run_dir": self.folder}), "--resume"]
+    def command(self) -> list[str]:
+        """For a process of its own. Floats go as Python writes them, since JSON has no infinity."""
+        options = [
+            f"--{name}={value if isinstance(value, str | Path | float) else json.dumps(value)}"
+            for name, value in (self.settings | {"run_dir": self.folder}).items()
+        ]
+        configs = [f"--config={path}" for path in self.configs]
+        return [sys.executable, "-m", "hetrlhf", "fit", *configs, *options, "--resume"]
 
 
 class Runs:
@@ -101,22 +106,19 @@ class Runs:
 
     def _train_one(self, fit: Fit) -> None:
         if self.plan.in_process:
-            from hetrlhf.api.fit import fit_from_arguments
-
-            fit_from_arguments(fit.arguments())
+            fit_here(fit.configs, fit.settings, run_dir=fit.folder, resume=True)
             gc.collect()  # a module and its Trainer refer to each other
         else:
-            subprocess.run([sys.executable, "-m", "hetrlhf", "fit", *fit.arguments()], check=False)
+            subprocess.run(fit.command(), check=False)
         if not fit.finished:
             raise InputError(f"the run {fit.folder} did not finish; the same command goes on from there")
 
     def _require_well_formed(self, waiting: dict[str, Fit]) -> None:
         """A misspelt setting of the last run should not come to light days after the first began."""
         for name, fit in waiting.items():
-            from hetrlhf.api.configuration import Configured
-
             try:
-                Configured(fit.arguments())
+                with process_restored():
+                    Configured.of(fit.configs, fit.settings)
             except InputError as error:
                 raise InputError(f"the run {name}: {error}") from None
 
@@ -138,7 +140,7 @@ class Runs:
         return {
             name: public_name(str(value)).replace(f"{self.out}{os.sep}", "")
             for name, value in (settings | fit.settings).items()
-            if not _ABOUT_THE_MACHINE.match(name)
+            if not may_change(name, finished=True)
         }
 
 

@@ -21,7 +21,6 @@ from hetrlhf.models.reward import RewardModel
 from hetrlhf.modules.optimizer import OptimizerConfig
 from hetrlhf.runs.folder import load, save, trusts_remote_code
 from hetrlhf.runs.manifest import FORMAT_VERSION, is_run, pretrained_source
-from hetrlhf.runtime.heap import keep_freed_memory
 from hetrlhf.runtime.mapped import mapped_weights
 from hetrlhf.runtime.packed_model import PackedModel
 from hetrlhf.runtime.sharding import gathered
@@ -183,10 +182,6 @@ class FeedbackModule(StepInParts):
 
     def on_test_epoch_end(self) -> None:
         self.report("test")
-
-    def on_train_start(self) -> None:
-        if self.device.type == "cpu" and not self.backbone.fully_frozen:
-            keep_freed_memory()
 
     def on_train_end(self) -> None:
         checkpoints.require_finite_weights(self)

@@ -27,7 +27,7 @@ def load_pretrained(
     """The model in float32 with dropout off, and its tokenizer. Unless `trusted`, no code comes with them."""
     loader = transformers.AutoModelForCausalLM if language_head else transformers.AutoModel
     try:
-        with _quiet():
+        with _quiet(), torch.random.fork_rng([]):
             config = transformers.AutoConfig.from_pretrained(
                 name, trust_remote_code=trusted, revision=revision
             )
@@ -222,7 +222,10 @@ def _add_lora(model: Any, layers: list[nn.Module], rank: int, adapters: int) -> 
         target_modules=[name for name, module in model.named_modules() if module in inside],
         fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in inside),
     )
-    with warnings.catch_warnings():
+    with (
+        warnings.catch_warnings(),
+        torch.random.fork_rng([]),
+    ):  # loading a run draws none of its user's numbers
         warnings.filterwarnings("ignore", "Already found a `peft_config`")
         try:
             for index in range(adapters):

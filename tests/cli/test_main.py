@@ -61,6 +61,13 @@ FILES = {
         (["fit"], ["--config"]),
         (["score", "nowhere", "anonymous.csv", "--out", "out"], ["nowhere", "not a finished run"]),
         (["scor"], ["scor"]),
+        (["--import", "absent_module", "score"], ["--import absent_module", "No module"]),
+        (["--import", "./own.py", "score"], ["./own.py", "not by its path"]),
+        (["--import"], ["--import", "expected one argument"]),
+        ([*SHARED, "--data.path"], ["--data.path needs a value"]),
+        (["fit", "--data.path", "anonymous.csv"], ["--config"]),
+        (["fit", "--model.backbone.frozen", "1"], ["--config"]),
+        (["fit", "--model.help", "Absent"], ["Absent"]),
         (["fit", "anonymous.csv"], ["'anonymous.csv'", "--data.path"]),
         ([*SHARED, "--data", "anonymous.csv"], ["'anonymous.csv'", "--data.path"]),
         ([*SHARED, "--out", "folder"], ["'--out folder'", "--run_dir"]),
@@ -168,3 +175,23 @@ def test_the_quickstart_personalises_on_its_real_backbone(tmp_path, monkeypatch,
     }
     assert accuracy["personalised"] > accuracy["pooled"] + 5
     assert printed.splitlines()[-1].split()[:2] == ["hetrlhf", "compare"]
+
+
+def test_own_modules_are_imported_from_the_current_folder_first(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if each])
+    Path("own_notes.py").write_text("print('# noted')")
+    Path("own_reward.py").write_text("from hetrlhf.modules import PooledReward\nclass Own(PooledReward): ...")
+    imports = ["--import", "own_notes", "--import=own_reward"]
+    assert main([*imports, *SHARED, "--model", "Own", "--print_config"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.startswith("# noted") and "class_path: own_reward.Own" in printed
+
+
+@pytest.mark.parametrize(("frozen", "asked"), [(0.5, True), (1, False)])
+def test_the_command_keeps_freed_memory_where_layers_train(frozen, asked, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("hetrlhf.cli.commands.fit.keep_freed_memory", lambda: calls.append(True))
+    calls = []
+    assert main([*SHARED, f"--model.backbone.frozen={frozen}", "--trainer.accelerator=cpu"]) == 2
+    assert bool(calls) == asked

@@ -14,5 +14,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from hetrlhf.api.adapt import adapt
 
-    model = adapt(**options.given(arguments))
+    model = adapt(**vars(arguments))
     print(f"Wrote {arguments.out}, a run of {len(model.annotators):,} annotators.")

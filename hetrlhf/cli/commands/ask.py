@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from hetrlhf.api.ask import ask
 
-    rows = ask(**options.given(arguments))
+    rows = ask(**vars(arguments))
     print(
         f"Wrote {len(rows):,} pairs to {arguments.out}. Add a `choice` (a, b or tie) to each, then `adapt`."
     )

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from hetrlhf.api.evaluate import evaluate
 
-    metrics = evaluate(**options.given(arguments))
+    metrics = evaluate(**vars(arguments))
     rows = f"{metrics['split']} rows"
     if metrics["trained_records"]:
         rows = f"the run was trained on {'them' if metrics['split'] == 'train' else 'some'}: not held out"

@@ -1,17 +1,18 @@
 """`hetrlhf fit --config F [--data.path P] [--run_dir DIR] [--resume]`"""
 
+import logging
+import re
 import shlex
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
-from hetrlhf.api.arguments import NEEDS_CONFIG, with_shipped_configs
+from hetrlhf.cli.heap import keep_freed_memory
 from hetrlhf.cli.tables import metrics_table, table
 from hetrlhf.errors import InputError
 
-if TYPE_CHECKING:
-    from hetrlhf.api.training_run import FitResult
-
+_NAME = re.compile(r"--(config|run_dir|seed_everything|checkpoint_minutes|model|(model|data|trainer)\..+)")
 _LABELS = {"population": "pooled", "annotator": "personalised", "cluster": "clustered", "axis": "axes"}
-# Written out, since LightningCLI's own help has to import Lightning and every model.
+# Written out, since the parser's own help has to import Lightning and every model.
 USAGE = """\
 usage: hetrlhf fit --config F [--config F ...] [--data.path P] [--run_dir DIR] [--resume] [OPTION ...]
 
@@ -44,56 +45,81 @@ more, in about ten seconds:
 
 def run(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
-        print(USAGE)
-        return
-    if not arguments:
-        raise InputError(NEEDS_CONFIG)
-    arguments, _ = with_shipped_configs(["--help" if each == "--help-all" else each for each in arguments])
-    from hetrlhf.api.fit import fit_from_arguments
-    from hetrlhf.models.policy import Policy
+        return print(USAGE)
+    for at, argument in enumerate(arguments):
+        if argument == "--help-all" or re.match(r"--[\w.]+\.help(=|$)", argument):
+            return _show_help(["--help"] if argument == "--help-all" else arguments[at:])
+    settings = list(_settings([each for each in arguments if each != "--print_config"]))
+    from hetrlhf.api.fit import Configured, fit_configured
 
-    result = fit_from_arguments(arguments)
-    if not result.is_main_process:
-        return
-    if isinstance(result.model, Policy):
-        _report_policy(result)
-        return
-    pooled = result.metrics.get("head", {}).get("kept") == "pooled"
-    label = "pooled" if pooled else _LABELS[result.model.member_kind]
+    configured = Configured(settings)
+    if "--print_config" in arguments:
+        return print(configured.stored, end="")
+    if not configured.trainer.is_global_zero:
+        logging.getLogger("hetrlhf").setLevel(logging.ERROR)  # the first rank speaks for all
+    if configured.trainer.strategy.root_device.type == "cpu" and configured.model.backbone_config.frozen < 1:
+        keep_freed_memory()
+    if (result := fit_configured(configured)).is_main_process:
+        _report(result)
+
+
+def _settings(arguments: list[str]) -> Iterator[Any]:
+    """In the order given. Every option but `--resume` has a value, which may be such as -inf."""
+    from hetrlhf.api.arguments import Setting, option, read_config
+
+    while arguments:
+        if (first := arguments.pop(0)) == "--resume":
+            yield Setting("resume", True)
+            continue
+        name, joined, value = ("--config" if first == "-c" else first).partition("=")
+        follows = bool(not joined and name.startswith("--") and arguments and arguments[0][:2] != "--")
+        value = arguments.pop(0) if follows else value
+        whole = name in ("--data", "--trainer") and (value.startswith("{") or value.endswith(".yaml"))
+        if not (_NAME.fullmatch(name) or whole):
+            typed = value if name == "--data" else f"{first} {value}" if follows else first
+            raise InputError(
+                f"fit does not take {typed!r} like this: name the model with --config, the table with "
+                "--data.path, and the output with --run_dir (see `hetrlhf fit --help`)"
+            )
+        if not (joined or follows):
+            raise InputError(f"{name} needs a value")
+        yield from read_config(value) if name == "--config" else option(name[2:], value)
+
+
+def _show_help(arguments: list[str]) -> None:
+    from argparse import ArgumentError
+
+    from hetrlhf.api.parsing import make_parser
+
+    parser = make_parser()
+    parser.add_argument("-c", "--config", action="config", help="a YAML file of settings")
+    try:
+        parser.parse_args(arguments)
+    except ArgumentError as error:
+        raise InputError(str(error).partition("\n")[0]) from None
+
+
+def _report(result: Any) -> None:
+    kind = getattr(result.model, "member_kind", None)  # a policy has none
     for split in ("validation", "test"):
         if metrics := result.metrics.get(split):
-            baseline = {"pooled": metrics["pooled"]} if "pooled" in metrics else {}
-            print(_heading(split, metrics))
-            print(metrics_table(baseline | {label: metrics}))
-    print(f"\nSaved to {result.run_dir}. Next:")
-    if result.data_path is None:
-        backbone = shlex.quote(result.model.backbone.config.name)
-        print(f"  hetrlhf compare YOUR_FEEDBACK.csv --backbone {backbone} --out lightning_logs/compare")
+            rows = f"held-out {split} records"
+            if metrics.get("trained_records"):
+                rows = f"{split} records, which repeat training rows and are not held out"
+            print(f"\nOn {metrics['records']:,} {rows}:")
+            if kind:
+                pooled = result.metrics.get("head", {}).get("kept") == "pooled"
+                baseline = {"pooled": metrics["pooled"]} if "pooled" in metrics else {}
+                print(metrics_table(baseline | {"pooled" if pooled else _LABELS[kind]: metrics}))
+            else:
+                shown = [[name, f"{x:.3f}"] for name, x in metrics.items() if not name.endswith("records")]
+                print(table(["metric", "value"], shown))
+    run, data = str(result.run_dir), result.data_path
+    if not kind:
+        command = ["generate", run, data or "PROMPTS.csv", "--out", "responses.jsonl"]
+    elif data:
+        command = ["score", run, data, "--out", "scores.jsonl"]
     else:
-        print(f"  hetrlhf score {shlex.join([str(result.run_dir), result.data_path])} --out scores.jsonl")
-
-
-def _heading(split: str, metrics: dict[str, Any]) -> str:
-    if metrics.get("trained_records"):
-        return (
-            f"\nOn {metrics['records']:,} {split} records, which repeat training rows and are not held out:"
-        )
-    return f"\nOn {metrics['records']:,} held-out {split} records:"
-
-
-def _report_policy(result: "FitResult") -> None:
-    for split in ("validation", "test"):
-        if metrics := dict(result.metrics.get(split, {})):
-            print(_heading(split, metrics))
-            print(
-                table(
-                    ["metric", "value"],
-                    [
-                        [name, f"{value:.3f}"]
-                        for name, value in metrics.items()
-                        if not name.endswith("records")
-                    ],
-                )
-            )
-    command = shlex.join([str(result.run_dir), result.data_path or "PROMPTS.csv"])
-    print(f"\nSaved to {result.run_dir}. Next:\n  hetrlhf generate {command} --out responses.jsonl")
+        backbone = result.model.backbone.config.name
+        command = ["compare", "YOUR_FEEDBACK.csv", "--backbone", backbone, "--out", "lightning_logs/compare"]
+    print(f"\nSaved to {run}. Next:\n  hetrlhf {shlex.join(command)}")

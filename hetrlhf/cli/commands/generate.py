@@ -35,5 +35,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from hetrlhf.api.generate import generate
 
-    rows = generate(**options.given(arguments))
+    rows = generate(**vars(arguments))
     print(f"Wrote {len(rows):,} responses to {arguments.out}.")

@@ -28,5 +28,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from hetrlhf.api.score import score
 
-    rows = score(**options.given(arguments))
+    rows = score(**vars(arguments))
     print(f"Scored {len(rows):,} rows into {arguments.out}.")

@@ -17,7 +17,6 @@ from hetrlhf.models.bayesian.laplace import MemberLikelihoods
 from hetrlhf.models.bayesian.pairs import Pairs
 from hetrlhf.models.bayesian.sampler import sample
 from hetrlhf.models.head import POPULATION, Representation
-from hetrlhf.runtime.heap import keep_freed_memory
 from hetrlhf.runtime.products import fast_linear
 
 MAX_RANK = 15  # with the population's column, one 512-bit register
@@ -27,7 +26,6 @@ _PROBE_PAIRS = 512
 _SMALLEST_DIRECTION = 0.002  # of the variance of all margins
 _JITTER = 1e-4  # keeps every covariance invertible
 _INDEPENDENT_SHARE = 0.01  # of the slopes' variance, for the directions that so few draws miss
-_MANY_PAIRS = 2**19  # from here, an array of [pairs, 16] is over the 32 MB that glibc would reuse
 
 
 def fit_bayesian_head(
@@ -50,8 +48,6 @@ class Training:
         feedback = feedback.pairs()
         if not len(feedback):
             raise InputError(f"{feedback.source}: there is no comparison to train on")
-        if len(feedback) >= _MANY_PAIRS:
-            keep_freed_memory()
         # Variants of a text are one item, unless the comparison is between them: then none gets an effect.
         keys = representation.key.numpy()[feedback.items]
         contrasted = np.isin(keys, keys[(keys[:, 0] == keys[:, 1]) & np.not_equal(*feedback.items.T), 0])
