@@ -79,7 +79,7 @@ class Configured:
 
     def _trainer(self, given: dict[str, Any]) -> Trainer:
         callbacks = [_adopted(each, self.run_dir) for each in as_list(given["callbacks"])]
-        own = {"callbacks": callbacks, "default_root_dir": self.run_dir}
+        own: dict[str, Any] = {"callbacks": callbacks, "default_root_dir": self.run_dir}
         if given["max_epochs"] is None and given["max_steps"] == -1:
             own["max_epochs"] = 1
         if given["accelerator"] == "auto" and not torch.cuda.is_available():

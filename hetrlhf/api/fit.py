@@ -1,5 +1,6 @@
 """`hetrlhf.fit`."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -36,6 +37,8 @@ def fit_configured(configured: Configured) -> FitResult:
     run_dir, resume = configured.run_dir, configured.config.resume
     if trainer.is_global_zero:
         require_available(run_dir, configured.stored, resume)
+    else:
+        logging.getLogger("hetrlhf").setLevel(logging.ERROR)  # the first rank speaks for all
     if resume and (run_dir / LAST_CHECKPOINT).exists() and began_in_format_1(run_dir / LAST_CHECKPOINT):
         data.as_format_1 = True
         module.backbone_config = Format1Backbone(**vars(module.backbone_config))

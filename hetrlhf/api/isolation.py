@@ -1,5 +1,6 @@
 """Putting back what a training run changes of its process."""
 
+import logging
 import os
 import random
 import signal
@@ -17,11 +18,12 @@ _VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", "CUBLAS_WORKSPACE_CONFIG")
 
 @contextmanager
 def process_restored() -> Iterator[None]:
-    """Afterwards, the seeds, signal handlers, warning filters and torch's switches are as they were."""
+    """Afterwards, the seeds, signal handlers, warnings, logging and torch's switches are as they were."""
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())
         gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
         stack.enter_context(torch.random.fork_rng(range(gpus)))
+        stack.callback(logging.getLogger("hetrlhf").setLevel, logging.getLogger("hetrlhf").level)
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(torch.set_num_threads, torch.get_num_threads())

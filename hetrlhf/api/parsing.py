@@ -103,6 +103,9 @@ def _of_last_model(given: list[Setting]) -> list[Setting]:
 
 
 def _module_named(name: str, base: type) -> Any:
-    if "." in name or base.__name__ == name:
-        return pydoc.locate(name) if "." in name else base
-    return next(filter(None, (_module_named(name, each) for each in base.__subclasses__())), None)
+    if "." in name:
+        return pydoc.locate(name)
+    below: list[type] = base.__subclasses__()
+    return (
+        base if base.__name__ == name else next(filter(None, map(partial(_module_named, name), below)), None)
+    )

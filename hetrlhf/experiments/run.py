@@ -89,7 +89,7 @@ def _outputs(plan: OutputsPlan, runs: Runs) -> dict[str, Any]:
         "posts": posts,
         "before": _likeliest(open_policy(start[BACKBONE], None, plan.backbone.tokenizer), posts, plan),
         "alphas": {
-            alpha: _judged(fit, reward, held_out[: plan.judged], posts, plan)
+            alpha: _evaluated(fit, reward, held_out[: plan.judged], posts, plan)
             for alpha, fit in policies.items()
         },
     }
@@ -106,13 +106,15 @@ def _test_prompts(source: str) -> list[str]:
     return texts
 
 
-def _judged(fit: Fit, reward: Fit, prompts: list[str], posts: list[str], plan: OutputsPlan) -> dict[str, Any]:
+def _evaluated(
+    fit: Fit, reward: Fit, prompts: list[str], posts: list[str], plan: OutputsPlan
+) -> dict[str, Any]:
     """A policy's gains and outputs. They are kept in its folder, for as long as the same is asked."""
     sizes: dict[str, Any] = {"samples": plan.samples, "max_new_tokens": plan.max_new_tokens}
     asked = xxhash.xxh3_64_hexdigest(repr((prompts, posts, sizes, reward.metrics())).encode())
     path = fit.folder / "judged.json"
     if not path.is_file() or read_json(path).get("asked") != asked:
-        logger.info(f"Judging {fit.folder.name}")
+        logger.info(f"Evaluating {fit.folder.name}")
         metrics = evaluate(fit.folder, [{"prompt": text} for text in prompts], reward=reward.folder, **sizes)
         found = {name: metrics[name] for name in ("prompts", "reference", "members")}
         found |= metrics["policies"][EVERYONE] | {"outputs": _likeliest(fit.folder, posts, plan)}

@@ -15,10 +15,9 @@ from typing import Any
 import orjson
 import yaml
 
+import hetrlhf
 from hetrlhf.addresses import public_name
 from hetrlhf.api.arguments import flattened, shipped_config
-from hetrlhf.api.configuration import Configured
-from hetrlhf.api.fit import fit as fit_here
 from hetrlhf.api.isolation import process_restored
 from hetrlhf.api.run_directory import LAST_CHECKPOINT, METRICS, may_change
 from hetrlhf.errors import InputError
@@ -106,7 +105,7 @@ class Runs:
 
     def _train_one(self, fit: Fit) -> None:
         if self.plan.in_process:
-            fit_here(fit.configs, fit.settings, run_dir=fit.folder, resume=True)
+            hetrlhf.fit(fit.configs, fit.settings, run_dir=fit.folder, resume=True)
             gc.collect()  # a module and its Trainer refer to each other
         else:
             subprocess.run(fit.command(), check=False)
@@ -116,6 +115,8 @@ class Runs:
     def _require_well_formed(self, waiting: dict[str, Fit]) -> None:
         """A misspelt setting of the last run should not come to light days after the first began."""
         for name, fit in waiting.items():
+            from hetrlhf.api.configuration import Configured
+
             try:
                 with process_restored():
                     Configured.of(fit.configs, fit.settings)

@@ -4,13 +4,14 @@ The operating system shares a file's pages among a machine's ranks and can drop 
 copy of the model. Such a model still runs, slowly, which is enough for the start-up checks.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+
+from hetrlhf.runtime import private
 
 _ATEN = torch.ops.aten
 
@@ -19,10 +20,9 @@ class MappedWeight(Tensor):
     """Looks like `stored.to(dtype)`, and makes that copy for one operation at a time."""
 
     stored: Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, stored: Tensor, dtype: torch.dtype) -> Self:
-        weight = Tensor._make_wrapper_subclass(cls, stored.shape, dtype=dtype, device=stored.device)
+        weight = private.empty_subclass(cls, stored.shape, dtype=dtype, device=stored.device)
         weight.stored = stored
         return weight
 
@@ -34,34 +34,26 @@ class MappedWeight(Tensor):
         weight, kwargs = args[0], kwargs or {}
         if operation is _ATEN.detach.default:
             return cls(weight.stored, weight.dtype)
-        if operation is _ATEN._to_copy.default and kwargs.get("device") in (None, weight.device):
+        if operation is private.CAST and kwargs.get("device") in (None, weight.device):
             return cls(weight.stored, kwargs.get("dtype") or weight.dtype)
         if operation is _ATEN.embedding.default:
             return operation(weight.stored, *args[1:], **kwargs).to(weight.dtype)
-        if operation._schema.is_mutable and isinstance(weight, cls):
+        if private.writes_in_place(operation) and isinstance(weight, cls):
             raise RuntimeError(f"{operation} would change a weight that is still in its file")
-        args, kwargs = tree_map_only(cls, lambda each: each.stored.to(each.dtype), (args, kwargs))
+        args, kwargs = apply_to_collection((args, kwargs), cls, lambda each: each.stored.to(each.dtype))
         return operation(*args, **kwargs)
 
 
-@contextmanager
-def mapped_weights() -> Iterator[None]:
+def mapped_weights() -> AbstractContextManager:
     """Models loaded inside this block leave their matrices in the file, whatever dtype is asked for."""
-    from transformers import core_model_loading
-
-    read = core_model_loading._materialize_copy
 
     def in_place(tensor: Any, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
         stored = tensor[...]
         if stored.ndim < 2 or not stored.is_floating_point():
-            return read(stored, device, dtype).clone()
+            return stored.to(device=device, dtype=dtype, copy=True)
         return MappedWeight(stored, dtype or stored.dtype)
 
-    core_model_loading._materialize_copy = in_place
-    try:
-        yield
-    finally:
-        core_model_loading._materialize_copy = read
+    return private.reading_weights_by(in_place)
 
 
 def read_onto(weight: Tensor, device: torch.device) -> Tensor:

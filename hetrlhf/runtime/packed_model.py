@@ -12,7 +12,7 @@ import xxhash
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from hetrlhf.runtime import pretrained, verify
+from hetrlhf.runtime import pretrained, private, verify
 from hetrlhf.runtime.cache import StateCache, raw_bytes
 from hetrlhf.runtime.config import Precision, RuntimeConfig
 from hetrlhf.runtime.packing import Pack, make_packs
@@ -26,7 +26,7 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+        native = device.type == "cpu" and private.cpu_multiplies_in_bfloat16()
     return torch.bfloat16 if native else torch.float32
 
 
@@ -153,10 +153,9 @@ class PackedModel(nn.Module):
         """Named by all that the `stored` values depend on. Token ids, in each key, stand for the text."""
         if not self.config.cache_gb:
             return None
-        architecture = {k: v for k, v in self.model.config.to_dict().items() if k != "_name_or_path"}
         versions = (transformers.__version__, torch.__version__)
         how = (stored, self.passes.dtype, self.passes.response_segment)
-        digest = xxhash.xxh3_128(repr((how, architecture, versions)).encode())
+        digest = xxhash.xxh3_128(repr((how, private.architecture(self.model.config), versions)).encode())
         for weight in weights:
             digest.update(raw_bytes(weight))
         return StateCache(digest.hexdigest(), dtype, self.config.cache_gb * 1e9)

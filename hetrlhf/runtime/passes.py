@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from hetrlhf.runtime import attention, pretrained
+from hetrlhf.runtime import attention, pretrained, private
 from hetrlhf.runtime.packing import Pack
 from hetrlhf.runtime.products import fast_products
 
@@ -154,13 +154,12 @@ class Passes:
             if route.trunk is not None:
                 output = self._rewrap(route.trunk.float())
                 for layer in self.layers[:first]:
-                    # In place of its hooks too, which would gather a sharded layer.
-                    stack.enter_context(_standing_in(layer, lambda *_, **__: output, "_call_impl"))
+                    stack.enter_context(private.skipped(layer, output))
             if stop < len(self.layers):
                 stack.enter_context(self.layers[stop - 1].register_forward_hook(_leave))
             if self.recomputes and torch.is_grad_enabled():
                 for layer in self.layers[first:]:
-                    stack.enter_context(_standing_in(layer, self._recomputed(layer, route)))
+                    stack.enter_context(private.replaced(layer, "forward", self._recomputed(layer, route)))
             try:
                 return self.model(**inputs).last_hidden_state
             except _Reached as reached:
@@ -169,15 +168,12 @@ class Passes:
     @contextmanager
     def _rewired(self, route: _Route) -> Iterator[None]:
         """What changes the inside of a layer."""
-        config = self.model.config
-        with ExitStack() as stack:
-            stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
-            config._attn_implementation = route.backend or config._attn_implementation
+        with private.attending_by(self.model.config, route.backend), ExitStack() as stack:
             if route.read is not None:
                 for name, module in self.layers[-1].named_modules():
                     if name.rpartition(".")[2] in _PER_POSITION:
                         thinned = partial(_only_at, route.read, module.forward)
-                        stack.enter_context(_standing_in(module, thinned))
+                        stack.enter_context(private.replaced(module, "forward", thinned))
             yield
 
     def _recomputed(self, layer: nn.Module, route: _Route) -> Callable[..., Any]:
@@ -203,15 +199,6 @@ class Passes:
             seen = visible & (positions.T - positions < window) if kind == "sliding_attention" else visible
             masks[kind] = attention.block_mask(seen, self.dtype, read, self.layers[-1])
         return masks if len(masks) > 1 else masks.popitem()[1]
-
-
-@contextmanager
-def _standing_in(module: nn.Module, call: Callable[..., Any], method: str = "forward") -> Iterator[None]:
-    vars(module)[method] = call
-    try:
-        yield
-    finally:
-        del vars(module)[method]
 
 
 def _leave(_layer: nn.Module, _inputs: Any, output: Any) -> None:

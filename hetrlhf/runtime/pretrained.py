@@ -13,6 +13,7 @@ from huggingface_hub import try_to_load_from_cache
 from torch import nn
 
 from hetrlhf.errors import InputError
+from hetrlhf.runtime import private
 
 _ADAPTER = "member"
 
@@ -125,21 +126,24 @@ def adapter_name(index: int) -> str:
 
 
 def select_adapter(model: nn.Module, index: int | None) -> None:
-    """Run with one LoRA adapter, or none. peft's `set_adapter` would also freeze the other adapters."""
-    for module in model.modules():
-        if hasattr(module, "lora_A"):
-            module._active_adapter = [] if index is None else [adapter_name(index)]  # type: ignore[assignment]
+    """Run with one LoRA adapter, or none."""
+    for layer in _adapted(model):
+        private.activate_adapters(layer, [] if index is None else [adapter_name(index)])
 
 
 def active_adapter(model: nn.Module) -> int | None:
     """The LoRA adapter in use, if there is one."""
-    names: Any = next((m._active_adapter for m in model.modules() if hasattr(m, "lora_A")), [])
+    names: Any = next((layer.active_adapters for layer in _adapted(model)), [])
     return int(names[0].removeprefix(_ADAPTER)) if names else None
 
 
 def adapts(model: nn.Module) -> bool:
     """False for a model that has LoRA adapters and is running with none."""
-    return active_adapter(model) is not None or not any(hasattr(m, "lora_A") for m in model.modules())
+    return next((bool(layer.active_adapters) for layer in _adapted(model)), True)
+
+
+def _adapted(model: nn.Module) -> Iterator[nn.Module]:
+    return (module for module in model.modules() if hasattr(module, "lora_A"))
 
 
 @contextmanager
@@ -188,9 +192,8 @@ def _make_repeatable(config: Any) -> None:
         if any(noise in setting for noise in noises) and isinstance(value, float):
             setattr(config, setting, 0.0)
     config.use_cache = False
-    # A config may name a kernel to download; and SDPA, where it is allowed, ignores a soft cap.
-    config._attn_implementation = "eager" if getattr(config, "attn_logit_softcapping", None) else None
-    config._experts_implementation = None
+    # SDPA, where it is allowed, ignores a soft cap.
+    private.use_own_kernels(config, "eager" if getattr(config, "attn_logit_softcapping", None) else None)
 
 
 @torch.no_grad()

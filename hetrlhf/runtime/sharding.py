@@ -1,7 +1,7 @@
 """Splitting a model's matrices over the ranks with FSDP2, and putting them together again."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -61,7 +61,7 @@ def shard(model: PackedModel, mesh: DeviceMesh, lockstep: Lockstep, reshard_afte
     unit.set_reshard_after_backward(False, recurse=False)
     for module in root.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            module._buffers[name] = read_onto(buffer, lockstep.device)
+            setattr(module, name, read_onto(buffer, lockstep.device))
     lockstep.enrol(model.sides, root, layers)
 
 
@@ -73,13 +73,11 @@ def gathered(model: nn.Module, wanted: bool) -> Iterator[None]:
     for weight in dict.fromkeys(weight for _, _, weight in slots):
         full = weight.detach().full_tensor()  # type: ignore[attr-defined]
         whole[weight] = nn.Parameter(full.cpu(), weight.requires_grad) if wanted else weight
-    try:
+    with ExitStack() as stack:
         for module, name, weight in slots:
-            module._parameters[name] = whole[weight]
+            stack.callback(setattr, module, name, weight)
+            setattr(module, name, whole[weight])
         yield
-    finally:
-        for module, name, weight in slots:
-            module._parameters[name] = weight
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -94,7 +92,7 @@ def _read(unit: nn.Module, device: torch.device) -> set[nn.Parameter]:
         if not isinstance(weight, DTensor):
             if weight not in read:
                 read[weight] = nn.Parameter(read_onto(weight, device).contiguous(), weight.requires_grad)
-            module._parameters[name] = read[weight]
+            setattr(module, name, read[weight])
     return {weight for name, weight in unit.named_parameters() if not is_sharded(name, weight)}
 
 

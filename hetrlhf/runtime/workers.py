@@ -1,7 +1,7 @@
 """Independent passes side by side on a CPU.
 
 A pass is thousands of small operations, and cores that share one wait for each other after every one. Giving
-each core a pass of its own is about a quarter faster.
+each core a pass of its own is a tenth to a quarter faster.
 """
 
 import copy

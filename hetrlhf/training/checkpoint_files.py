@@ -2,6 +2,9 @@
 
 A checkpoint is Lightning's dictionary in one file. In a sharded one, the place of each split tensor holds
 its index into the lists in `NAME.shards/ID/RANK.pt`, which have each rank's rows of it.
+
+torch.distributed.checkpoint is not used: it unpickles its metadata freely, so resuming would run a folder's
+code, and it neither checks its files' contents nor replaces a checkpoint at once.
 """
 
 import os
@@ -43,7 +46,7 @@ class CheckpointFiles(TorchCheckpointIO):
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> Any:
         if "://" in str(path):
             return super().load_checkpoint(path, weights_only=weights_only)
-        return read(Path(path), weights_only, in_pieces=False)
+        return read(Path(path), weights_only)
 
     def remove_checkpoint(self, path: Any) -> None:
         super().remove_checkpoint(path)
@@ -80,7 +83,7 @@ def began_in_format_1(path: Path) -> bool:
     return isinstance(stored, dict) and stored.get("began_in_format", stored.get("format_version")) == 1
 
 
-def read(path: Path, weights_only: bool | None, in_pieces: bool) -> dict[str, Any]:
+def read(path: Path, weights_only: bool | None, in_pieces: bool = False) -> dict[str, Any]:
     """Weights and optimiser state come as whole tensors, or as `Pieces`."""
     stored = _read(path, weights_only is not False)
     if not isinstance(stored, dict) or "state_dict" not in stored:

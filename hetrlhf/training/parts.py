@@ -9,6 +9,7 @@ import torch
 from lightning import LightningModule
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import PADDING, Feedback, group_indices
@@ -96,17 +97,14 @@ class StepInParts(LightningModule):
 @torch.no_grad()
 def _clip_gradients(optimizer: torch.optim.Optimizer, limit: float, by_value: bool) -> None:
     """Lightning can clip neither a sharded gradient nor, under mixed precision, a fused optimiser's."""
-    gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    own = [local(gradient) for gradient in gradients]
-    if by_value or not own:
-        for gradient in own:
-            gradient.clamp_(-limit, limit)
+    weights = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    if by_value:
+        for weight in weights:
+            local(weight.grad).clamp_(-limit, limit)
         return
-    squares = torch.stack(torch._foreach_norm(own)).square()
-    total = squares.sum()
-    split = torch.tensor([isinstance(gradient, DTensor) for gradient in gradients])
-    if split.any():
-        total = squares[split].sum()
-        torch.distributed.all_reduce(total)
-        total += squares[~split].sum()
-    torch._foreach_mul_(own, (limit / (total.sqrt() + 1e-6)).clamp(max=1))
+    split, whole = ([p for p in weights if isinstance(p, DTensor) == kind] for kind in (True, False))
+    of_split, of_whole = (get_total_norm([local(p.grad) for p in part]).square() for part in (split, whole))
+    if split:
+        torch.distributed.all_reduce(of_split)
+    for part in (split, whole):
+        clip_grads_with_norm_(part, limit, (of_split + of_whole).sqrt())

@@ -9,6 +9,7 @@ import torch
 from lightning import Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from hetrlhf.runtime.lockstep import Lockstep
@@ -29,7 +30,7 @@ class ShardedStrategy(ModelParallelStrategy):
                 far faster, and each rank needs room for the whole model in the compute dtype.
             timeout_minutes: how long a rank waits for the others, as while the first one saves.
         """
-        super().__init__(tensor_parallel_size=1, timeout=timedelta(minutes=timeout_minutes))
+        super().__init__(timeout=timedelta(minutes=timeout_minutes))
         self.reshard_after_forward = reshard_after_forward
 
     @property
@@ -40,16 +41,21 @@ class ShardedStrategy(ModelParallelStrategy):
     def lightning_restore_optimizer(self) -> bool:
         return True
 
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
     def setup_environment(self) -> None:
-        if self._device_mesh is None:
-            self._data_parallel_size = self.num_nodes * self.num_processes
+        if not hasattr(self, "lockstep"):
             super().setup_environment()
+            # Lightning's own mesh has a row for each machine.
+            self.mesh = init_device_mesh(self.root_device.type, (self.world_size,))
             self.lockstep = Lockstep(self.root_device)
 
     def shard(self, models: Sequence[PackedModel]) -> None:
         for model in models:
             if not model.sharded:
-                shard(model, self.device_mesh["data_parallel"], self.lockstep, self.reshard_after_forward)
+                shard(model, self.mesh, self.lockstep, self.reshard_after_forward)
 
     def setup(self, trainer: Trainer) -> None:
         # FSDP reuses its gathered tensors, which inference mode forbids.
@@ -77,7 +83,7 @@ class ShardedStrategy(ModelParallelStrategy):
         self.meet()
 
     def barrier(self, name: str | None = None) -> None:
-        if self._device_mesh is not None:
+        if hasattr(self, "lockstep"):
             self.meet()
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:

@@ -4,9 +4,9 @@ import torch
 from lightning import Trainer
 from lightning.pytorch import callbacks
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 
 from hetrlhf.errors import InputError
+from hetrlhf.runtime.private import spawns_ranks
 from hetrlhf.training.strategy import ShardedStrategy
 
 DTYPES = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -27,7 +27,7 @@ def require_supported(trainer: Trainer) -> None:
         raise InputError(f"trainer.precision must be one of {', '.join(DTYPES)}, not {trainer.precision}")
     if (device := strategy.root_device.type) not in ("cpu", "cuda"):  # MPS has no float64
         raise InputError(f"trainer.accelerator must be cpu or cuda, not {device}")
-    if isinstance(strategy.launcher, _MultiProcessingLauncher):
+    if spawns_ranks(strategy):
         raise InputError(
             "ranks that are spawned or forked, as in a notebook, hand back only part of a run; set "
             "trainer.devices to 1, or run a script with trainer.strategy ddp"

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from hetrlhf.cli.heap import keep_freed_memory
 from hetrlhf.cli.tables import table
 
 
@@ -26,8 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    import torch
+
     from hetrlhf.experiments.run import experiment
 
+    if not torch.cuda.is_available():
+        keep_freed_memory()
     changes = dict(arguments.set) | ({"configs": arguments.config} if arguments.config else {})
     results = experiment(arguments.plan, arguments.out, changes)
     if results["experiment"] == 1:

@@ -1,14 +1,18 @@
 """`hetrlhf fit --config F [--data.path P] [--run_dir DIR] [--resume]`"""
 
-import logging
+import argparse
 import re
 import shlex
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
+from hetrlhf.api.arguments import Setting, option, read_config
 from hetrlhf.cli.heap import keep_freed_memory
 from hetrlhf.cli.tables import metrics_table, table
 from hetrlhf.errors import InputError
+
+if TYPE_CHECKING:
+    from hetrlhf.api.training_run import FitResult
 
 _NAME = re.compile(r"--(config|run_dir|seed_everything|checkpoint_minutes|model|(model|data|trainer)\..+)")
 _LABELS = {"population": "pooled", "annotator": "personalised", "cluster": "clustered", "axis": "axes"}
@@ -50,23 +54,20 @@ def run(arguments: list[str]) -> None:
         if argument == "--help-all" or re.match(r"--[\w.]+\.help(=|$)", argument):
             return _show_help(["--help"] if argument == "--help-all" else arguments[at:])
     settings = list(_settings([each for each in arguments if each != "--print_config"]))
-    from hetrlhf.api.fit import Configured, fit_configured
+    from hetrlhf.api.configuration import Configured
+    from hetrlhf.api.fit import fit_configured
 
     configured = Configured(settings)
     if "--print_config" in arguments:
         return print(configured.stored, end="")
-    if not configured.trainer.is_global_zero:
-        logging.getLogger("hetrlhf").setLevel(logging.ERROR)  # the first rank speaks for all
     if configured.trainer.strategy.root_device.type == "cpu" and configured.model.backbone_config.frozen < 1:
         keep_freed_memory()
     if (result := fit_configured(configured)).is_main_process:
         _report(result)
 
 
-def _settings(arguments: list[str]) -> Iterator[Any]:
+def _settings(arguments: list[str]) -> Iterator[Setting]:
     """In the order given. Every option but `--resume` has a value, which may be such as -inf."""
-    from hetrlhf.api.arguments import Setting, option, read_config
-
     while arguments:
         if (first := arguments.pop(0)) == "--resume":
             yield Setting("resume", True)
@@ -87,19 +88,17 @@ def _settings(arguments: list[str]) -> Iterator[Any]:
 
 
 def _show_help(arguments: list[str]) -> None:
-    from argparse import ArgumentError
-
     from hetrlhf.api.parsing import make_parser
 
     parser = make_parser()
     parser.add_argument("-c", "--config", action="config", help="a YAML file of settings")
     try:
         parser.parse_args(arguments)
-    except ArgumentError as error:
+    except argparse.ArgumentError as error:
         raise InputError(str(error).partition("\n")[0]) from None
 
 
-def _report(result: Any) -> None:
+def _report(result: "FitResult") -> None:
     kind = getattr(result.model, "member_kind", None)  # a policy has none
     for split in ("validation", "test"):
         if metrics := result.metrics.get(split):
@@ -120,6 +119,6 @@ def _report(result: Any) -> None:
     elif data:
         command = ["score", run, data, "--out", "scores.jsonl"]
     else:
-        backbone = result.model.backbone.config.name
+        backbone = str(result.model.backbone.config.name)  # type: ignore[union-attr]
         command = ["compare", "YOUR_FEEDBACK.csv", "--backbone", backbone, "--out", "lightning_logs/compare"]
     print(f"\nSaved to {run}. Next:\n  hetrlhf {shlex.join(command)}")
