@@ -14,10 +14,8 @@ from sklearn.metrics import adjusted_rand_score
 
 from hetrlhf.analysis.study import run_study
 from hetrlhf.models.bayesian import fit_bayesian_head
-from hetrlhf.models.bayesian.laplace import MemberLikelihoods
-from hetrlhf.models.bayesian.pairs import Pairs
-from hetrlhf.models.head import POPULATION
-from hetrlhf.models.questions import candidate_pairs, choose_questions
+from hetrlhf.models.pairs import Pairs
+from hetrlhf.models.reward.questions import candidate_pairs, choose_questions
 
 
 def groups() -> None:
@@ -25,7 +23,9 @@ def groups() -> None:
     for seed in range(10):
         simulated = population(seed, groups=(planted := 2 + (seed + 2) % 4))
         study = run_study(simulated.representation, simulated.feedback)
-        indices.append(0 if study.cluster is None else adjusted_rand_score(simulated.group, study.cluster))
+        indices.append(
+            adjusted_rand_score(simulated.group, study.clustering.cluster) if study.clustering else 0
+        )
         right += study.verdict.clusters == planted
         print(f"planted {planted}, found {study.verdict.clusters}, index {indices[-1]:.3f}", flush=True)
     print(
@@ -87,9 +87,10 @@ def _answers(simulated: Population, budgets: tuple[int, ...]) -> dict[str, list[
     feedback, generator = simulated.feedback, np.random.default_rng(0)
     known = replace(feedback.select(feedback.annotator < 100), annotators=feedback.annotators[:100])
     head = fit_bayesian_head(simulated.representation, known)
-    basis, prior = (
+    scorer, basis, prior = (
+        head.scorer(simulated.representation),
         head.basis(simulated.representation),
-        (head.means[POPULATION], head.covariances[POPULATION]),
+        head.prior(),
     )
     candidates = torch.from_numpy(candidate_pairs(replace(feedback, kind="demonstrations")))
     truth = simulated.representation.features.double().numpy() @ simulated.heads[100:].T
@@ -101,22 +102,27 @@ def _answers(simulated: Population, budgets: tuple[int, ...]) -> dict[str, list[
         member = torch.arange(len(who)).repeat_interleave(asked.shape[1])
         asked = asked.flatten()
         pairs = Pairs(candidates[asked], wins[who[member], asked], member, torch.ones(len(asked)))
-        return MemberLikelihoods(basis, pairs, len(who)).posterior(*prior)
+        means = scorer.mode(prior[0].expand(len(who), -1), pairs, prior)
+        return means, (scorer.hessians(means, pairs) + prior[1].inverse()).inverse()
 
     def accuracy(asked: torch.Tensor) -> float:
         rewards = posterior(asked, torch.arange(people))[0] @ basis.T
         first = rewards[:, candidates[:, 0]] > rewards[:, candidates[:, 1]]
         return float(chances.where(first, 1 - chances).mean())
 
-    at_once = choose_questions(basis, candidates, *prior, most)[0].expand(people, -1)
+    at_once = choose_questions(basis, candidates, basis @ prior[0], prior[1], most)[0].expand(people, -1)
     in_rounds = at_once[:, :5]
     while in_rounds.shape[1] < most:
         following = []
-        for person, belief in enumerate(zip(*posterior(in_rounds, torch.arange(people)), strict=True)):
+        for person, (mean, covariance) in enumerate(
+            zip(*posterior(in_rounds, torch.arange(people)), strict=True)
+        ):
             unasked = torch.arange(len(candidates))[
                 ~torch.isin(torch.arange(len(candidates)), in_rounds[person])
             ]
-            following.append(unasked[choose_questions(basis, candidates[unasked], *belief, 5)[0]])
+            following.append(
+                unasked[choose_questions(basis, candidates[unasked], basis @ mean, covariance, 5)[0]]
+            )
         in_rounds = torch.cat([in_rounds, torch.stack(following)], dim=1)
     at_random = torch.from_numpy(generator.integers(len(candidates), size=(people, most)))
     ways = {"random": at_random, "`ask`, all at once": at_once, "`ask`, 5 at a time": in_rounds}

@@ -8,6 +8,7 @@ from hetrlhf.errors import InputError
 if TYPE_CHECKING:
     from hetrlhf.api.adapt import adapt
     from hetrlhf.api.ask import ask
+    from hetrlhf.api.benchmark import benchmark
     from hetrlhf.api.compare import compare
     from hetrlhf.api.confidence_set import confidence_set
     from hetrlhf.api.evaluate import evaluate
@@ -25,6 +26,7 @@ __all__ = [
     "InputError",
     "adapt",
     "ask",
+    "benchmark",
     "compare",
     "confidence_set",
     "evaluate",

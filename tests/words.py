@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from hetrlhf.models.backbone import Backbone, BackboneConfig
-from hetrlhf.models.head import Head
+from hetrlhf.models.head import BasisHead
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.runtime.tokens import Tokens, to_bytes
 
@@ -55,7 +55,7 @@ def plain_log_probability(model, prompt, response, temperature=1.0):
     return (logits / temperature).log_softmax(-1)[range(len(response)), response]
 
 
-class CountingHead(Head):
+class CountingHead(BasisHead):
     """A member's reward is its taste [words] times the counts that `counting_reward` puts in the features."""
 
     def __init__(self, tastes):

@@ -130,7 +130,7 @@ class Inputs:
         import torch
 
         from hetrlhf.models.backbone import Backbone, BackboneConfig, describe
-        from hetrlhf.models.bayesian.fit import Training
+        from hetrlhf.models.bayesian import BayesianHead
         from hetrlhf.models.reward import RewardModel
         from hetrlhf.runs.folder import save
 
@@ -139,7 +139,8 @@ class Inputs:
         rows = _comparisons("crowd" if annotators > 1000 else "usual", max(2000, annotators), annotators, "a")
         feedback = read_feedback(rows)
         features = describe(feedback, torch.randn(len(feedback.responses), encoder.width))
-        fitted = Training(features, feedback).personal(steps=40)
+        fitted = BayesianHead(encoder.width, len(feedback.annotators), steps=40)
+        fitted = fitted.fit(features, feedback, torch.from_numpy(feedback.annotator))
         model = RewardModel.personal(encoder, fitted, feedback.annotators)
         model.summarise(features, feedback)
         save(model, path)

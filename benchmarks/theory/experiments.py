@@ -12,6 +12,7 @@ from world import RANK, WIDTH, Labels, basis_map, member_heads, random_heads, rm
 from hetrlhf.convex import aggregated_pessimistic_policy, fit_ellipsoid, pessimistic_policy
 from hetrlhf.functional import aggregate_rewards
 from hetrlhf.models.clustering import fit_clusters
+from hetrlhf.models.pairs import Pairs
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,16 @@ def clustering(clusters: int) -> dict[str, float]:
     groups = torch.tensor([[1.0, 1, 1], [1, -1, -1], [-1, 1, -1], [-1, -1, 1]])
     truth = groups.repeat(12, 1) + 0.12 * torch.randn(48, RANK)
     data = Labels.draw(truth, 60)
-    found = fit_clusters(data.fit(None), *data.records(), clusters, restarts=3, ridge=0.3)
-    served = found.assignment @ member_heads(found.head, RANK)
-    ideal = found.assignment @ (found.assignment.T @ truth / found.assignment.sum(0)[:, None])
+    source, (representation, feedback) = data.fit(None), data.records()
+    table, scorer = source.weights().detach(), source.scorer(representation)
+    prior, pairs = (
+        (table[-1], torch.eye(RANK) / 0.3),
+        replace(Pairs.of(feedback), weight=torch.ones(len(feedback))),
+    )
+    found = fit_clusters(source, scorer, pairs, table[:-1], clusters, prior=prior, restarts=3)
+    assignment = torch.eye(clusters)[found.cluster]
+    served = assignment @ member_heads(found.head, RANK)
+    ideal = assignment @ (assignment.T @ truth / assignment.sum(0)[:, None])
     return {
         "total": rms_error(served, truth),
         "bias": rms_error(ideal, truth),

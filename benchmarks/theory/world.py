@@ -76,5 +76,5 @@ class Labels:
         """Alg 1 with a shared representation of this rank, or with None a head each on all the features."""
         representation, feedback = self.records()
         head = LinearHead(self.differences.shape[-1], len(self.wins), projection=rank, ridge=0.3)
-        head.solve(representation, feedback, torch.from_numpy(feedback.annotator))
+        head.fit(representation, feedback, torch.from_numpy(feedback.annotator))
         return head

@@ -11,8 +11,8 @@ from torch.nn.functional import embedding_bag, normalize
 
 from hetrlhf.feedback.identity import Keys, first_alike
 from hetrlhf.feedback.records import ANONYMOUS, Feedback
-from hetrlhf.models.bayesian.pairs import shown_sides
-from hetrlhf.models.head import Representation
+from hetrlhf.models.pairs import shown_sides
+from hetrlhf.models.representation import Representation
 
 _CANDIDATES = 1024
 _FEWEST_PEERS = 6

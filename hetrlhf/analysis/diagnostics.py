@@ -12,8 +12,8 @@ from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback, group_indices
 from hetrlhf.functional.aggregation import aggregate_rewards
 from hetrlhf.functional.diagnostics import concentrability, diversity, label_discrepancy, whitening
-from hetrlhf.functional.likelihoods import log_win_probability
-from hetrlhf.models.head import POPULATION, Head, Representation
+from hetrlhf.models.head import POPULATION, Head
+from hetrlhf.models.representation import Representation
 
 ALPHAS = (-math.inf, -8.0, -2.0, -0.5, 0.0, 0.5, 2.0, 8.0, math.inf)
 # Larger data is measured on seeded samples of these sizes, so the time does not grow with it.
@@ -64,7 +64,9 @@ def diagnose(
     if pairs.kind != "comparisons" or not len(pairs):
         raise InputError(f"{feedback.source}: diagnostics need comparisons or rankings")
     generator = np.random.default_rng(0)
-    basis, heads = head.basis(representation), head.weights().double()
+    if (basis := head.exact_basis(representation)) is None:
+        raise InputError("the paper's diagnostics are defined only for a head that is linear in its weights")
+    heads = head.weights().double()
     members = heads[:POPULATION]
     if member is None:
         member = torch.tensor([*range(len(feedback.annotators)), POPULATION])
@@ -91,7 +93,7 @@ def diagnose(
             for own, rows in zip(sampled_heads, map(differences, sampled), strict=True)
         ]
     )
-    wins = log_win_probability(torch.cat([sampled_heads, heads[POPULATION:]]) @ common.T, head.link).exp()
+    wins = head.likelihood.log_odds(torch.cat([sampled_heads, heads[POPULATION:]]) @ common.T).sigmoid()
     discrepancy = label_discrepancy(common @ whitening(covariance), wins[:-1], wins[-1])
     return Diagnostics(
         diversity=float(diversity(members, covariance)),

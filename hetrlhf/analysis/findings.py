@@ -14,10 +14,8 @@ from hetrlhf.analysis.diagnostics import diagnose
 from hetrlhf.analysis.study import Study
 from hetrlhf.analysis.validation import HeldOut
 from hetrlhf.feedback.records import Feedback
-from hetrlhf.models.clustering import ClusteredHead
 
 _TEXTS, _PAIRS, _PEOPLE = 5, 6, 10
-_CALIBRATION_BINS = 10
 
 
 @torch.no_grad()
@@ -27,7 +25,7 @@ def findings(study: Study, attributes: Attributes | None = None) -> dict[str, An
     found: dict[str, Any] = {}
     if len(held.pairs):
         models = dict.fromkeys(("pooled", study.verdict.best))
-        found["calibration"] = {name: calibration(held, study.key(name)) for name in models}
+        found["calibration"] = {name: held.metric(study.key(name)).calibration() for name in models}
     if study.verdict.p is not None:
         leaning, left = study.verdict.leaning, people.left_share(held)
         found |= {
@@ -39,43 +37,28 @@ def findings(study: Study, attributes: Attributes | None = None) -> dict[str, An
             "worst_served": _described(held, people.worst_served(held)[:_PEOPLE]),
             "look_random": _described(held, (at for at in people.look_random(held) if at not in leaning)),
         }
-    if study.shared and study.clustered and study.cluster is not None:
-        basis = study.shared.basis(study.representation)
+    if study.shared and study.clustering:
+        head, cluster = study.clustering.head, study.clustering.cluster
+        clusters = head.all_members(study.representation), head.shares, study.feedback
         measured = asdict(diagnose(study.shared, study.representation, study.feedback))
         measured["welfare"] = [point | {"alpha": f"{point['alpha']:g}"} for point in measured["welfare"]]
         found |= {
-            "cluster_sizes": study.cluster.bincount().tolist(),
-            "cluster_texts": favourite_texts(study.clustered, basis, study.feedback),
-            "divisive": divisive_pairs(study.clustered, basis, study.feedback),
+            "cluster_sizes": cluster.bincount().tolist(),
+            "cluster_texts": favourite_texts(*clusters),
+            "divisive": divisive_pairs(*clusters),
             "diagnostics": measured,
         }
         if attributes:
-            found["cluster_attributes"] = make_up(attributes, study.cluster.tolist())
+            found["cluster_attributes"] = make_up(attributes, cluster.tolist())
     return found
 
 
-def calibration(held: HeldOut, model: str) -> list[dict[str, float]]:
-    """Mean confidence and accuracy in bins that hold equally many comparisons."""
-    confidence, correct = 0.5 + np.abs(held.predictions[model] - 0.5), held.correct(model)
-    bins = np.array_split(
-        confidence.argsort(kind="stable"), np.clip(len(correct) // 100, 1, _CALIBRATION_BINS)
-    )
-    return [
-        {
-            "confidence": float(confidence[at].mean()),
-            "accuracy": float(correct[at].mean()),
-            "comparisons": len(at),
-        }
-        for at in bins
-    ]
-
-
-def favourite_texts(head: ClusteredHead, basis: Tensor, feedback: Feedback) -> list[list[dict[str, Any]]]:
+def favourite_texts(rewards: Tensor, shares: Tensor, feedback: Feedback) -> list[list[dict[str, Any]]]:
     """For each cluster, the texts that it rates furthest above everyone else's rating, within a prompt."""
-    rewards, prompt = basis @ head.own.T, torch.from_numpy(feedback.item_prompt)
-    sums = rewards.new_zeros(len(feedback.prompts), len(head.own)).index_add_(0, prompt, rewards)
+    prompt = torch.from_numpy(feedback.item_prompt)
+    sums = rewards.new_zeros(len(feedback.prompts), len(shares)).index_add_(0, prompt, rewards)
     rewards = rewards - (sums / prompt.bincount()[:, None])[prompt]
-    others = ((rewards @ head.shares)[:, None] - rewards * head.shares) / (1 - head.shares)
+    others = ((rewards @ shares)[:, None] - rewards * shares) / (1 - shares)
     favourites = []
     for leads in (rewards - others).T:
         texts: dict[str, dict[str, Any]] = {}
@@ -87,12 +70,11 @@ def favourite_texts(head: ClusteredHead, basis: Tensor, feedback: Feedback) -> l
     return favourites
 
 
-def divisive_pairs(head: ClusteredHead, basis: Tensor, feedback: Feedback) -> list[dict[str, Any]]:
+def divisive_pairs(rewards: Tensor, shares: Tensor, feedback: Feedback) -> list[dict[str, Any]]:
     """The compared pairs on which the clusters' predicted choices vary most; no text appears twice."""
     pairs = torch.from_numpy(feedback.pairs().items)
-    rewards = basis @ head.own.T
     chances = (rewards[pairs[:, 0]] - rewards[pairs[:, 1]]).sigmoid()
-    variance = (chances - (chances @ head.shares)[:, None]).square() @ head.shares
+    variance = (chances - (chances @ shares)[:, None]).square() @ shares
     found: list[dict[str, Any]] = []
     shown: set[str] = set()
     for at in variance.argsort(descending=True, stable=True)[: 1000 * _PAIRS].tolist():

@@ -7,7 +7,7 @@ from scipy import stats
 
 from hetrlhf.analysis.validation import HeldOut
 from hetrlhf.metrics.comparisons import FEWEST_RECORDS
-from hetrlhf.models.bayesian.pairs import shown_sides
+from hetrlhf.models.pairs import shown_sides
 
 _FALSE_DISCOVERIES, _FALSE_LEADS = 0.05, 0.2
 _CLEAR_SHARE, _ALWAYS = 0.6, 0.95  # shares of a person's choices

@@ -57,7 +57,11 @@ def calibration_plot(curves: dict[str, list[dict[str, float]]]) -> str:
     axes.plot([0.5, 1], [0.5, 1], color=_GREY, linestyle=":", linewidth=1, label="perfect")
     for name, bins in curves.items():
         confidence, accuracy = ([each[field] for each in bins] for field in ("confidence", "accuracy"))
-        axes.plot(confidence, accuracy, "o-", color=_GREY if name == "pooled" else COLOURS[0], label=name)
+        sizes, colour = (
+            np.array([each["comparisons"] for each in bins]),
+            _GREY if name == "pooled" else COLOURS[0],
+        )
+        axes.scatter(confidence, accuracy, 4 + 400 * sizes / sizes.sum(), color=colour, alpha=0.8, label=name)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.legend(frameon=False)

@@ -4,7 +4,6 @@ import base64
 from typing import Any
 
 import jinja2
-import numpy as np
 
 from hetrlhf.analysis import plots
 from hetrlhf.analysis.study import Study
@@ -32,8 +31,10 @@ def render_report(results: dict[str, Any], study: Study) -> str:
     if results["models"]:
         figures["models"] = plots.models_plot(results["models"], results["best"])
         figures["calibration"] = plots.calibration_plot(results["calibration"])
-    if study.shared and study.shared.rank and study.cluster is not None:
-        figures["map"] = plots.annotator_map(study.shared.means[:-1, 1:].numpy(), np.asarray(study.cluster))
+    if study.shared and study.shared.rank and study.clustering:
+        figures["map"] = plots.annotator_map(
+            study.shared.means[:-1, 1:].numpy(), study.clustering.cluster.numpy()
+        )
         figures["welfare"] = plots.welfare_plot(results["diagnostics"]["welfare"])
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("hetrlhf.analysis"), autoescape=True, trim_blocks=True, lstrip_blocks=True

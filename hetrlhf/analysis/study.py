@@ -1,22 +1,23 @@
 """All of `compare` that comes after encoding: validate, decide, and refit the winner."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from hetrlhf.analysis.evidence import LEVEL, lead
+from hetrlhf.analysis.candidates import MODELS, NO_EXTRAS, Extras
 from hetrlhf.analysis.significance import gain_over_annotators, gain_over_judgments
-from hetrlhf.analysis.validation import MAX_CLUSTERS, MODELS, HeldOut, clustered_name, cross_validate
+from hetrlhf.analysis.validation import MAX_CLUSTERS, HeldOut, clustered_name, clusters_of, cross_validate
 from hetrlhf.analysis.verdict import Verdict, examine
 from hetrlhf.feedback.records import Feedback
+from hetrlhf.feedback.splits import Unit, usual_unit
 from hetrlhf.models.bayesian import BayesianHead
-from hetrlhf.models.bayesian.baselines import independent
 from hetrlhf.models.bayesian.fit import Training
-from hetrlhf.models.bayesian.groups import fit_groups
-from hetrlhf.models.clustering import ClusteredHead
-from hetrlhf.models.head import Head, Representation
+from hetrlhf.models.clustering import Clustering
+from hetrlhf.models.head import Head
+from hetrlhf.models.representation import Representation
 
 _FEWEST_TO_MEASURE = 30
 # A longer chain is a larger ensemble. Small data gains most from it, and pays least.
@@ -35,22 +36,23 @@ class Study:
     """The usual validation, of every model."""
     settings: dict[str, HeldOut | None]
     """What was held out of known text, new text and new people, where the table has enough."""
+    also: tuple[str, ...]
+    """The names of the user's further heads."""
     verdict: Verdict
     best: Head
-    shared: BayesianHead | None
+    shared: BayesianHead | None = None
     """Absent where pooled wins."""
-    clustered: ClusteredHead | None
-    cluster: Tensor | None
-    """[annotators]; this and `clustered` are there only if the annotators disagree."""
+    clustering: Clustering | None = None
+    """Only if the annotators disagree."""
 
     def key(self, model: str) -> str:
         """A model's name among the held-out predictions."""
         return clustered_name(max(self.verdict.clusters, 2)) if model == "clustered" else model
 
     def clusters_by_name(self) -> dict[str, int]:
-        if self.cluster is None:
+        if self.clustering is None:
             return {}
-        return dict(zip(self.feedback.annotators, self.cluster.tolist(), strict=True))
+        return dict(zip(self.feedback.annotators, self.clustering.cluster.tolist(), strict=True))
 
     def results(self) -> dict[str, Any]:
         """The numbers and the verdict, as JSON values."""
@@ -65,7 +67,7 @@ class Study:
             "p": self.verdict.p,
             "best": self.verdict.best,
             "rank": self.shared.rank if self.shared else 0,
-            "camps": self._camps(),
+            "camps": self.verdict.camps,
             "train_records": len(self.feedback),
             "annotators": len(names),
             "prompts": len(self.feedback.prompts),
@@ -74,8 +76,12 @@ class Study:
                 "folds": held.folds,
                 "comparisons": len(held.pairs),
             },
-            "accuracy": {name: own and _accuracies(own) for name, own in self.settings.items()},
-            "models": {name: self._summary(name) for name in MODELS if self.key(name) in held.predictions},
+            "accuracy": {name: own and _accuracies(own, self.also) for name, own in self.settings.items()},
+            "models": {
+                name: self._summary(name)
+                for name in (*MODELS, *self.also)
+                if self.key(name) in held.predictions
+            },
             "log_loss_by_clusters": {
                 str(count): float(held.losses(name).mean())
                 for count, name in ({1: "pooled"} | by_count).items()
@@ -84,53 +90,65 @@ class Study:
             "annotator_clusters": self.clusters_by_name(),
         }
 
-    def _camps(self) -> bool | None:
-        """Whether the clusters predict about as well as a head for each person."""
-        if self.verdict.clusters < 2:
-            return None
-        held = self.settings["known_text"] or self.held
-        if self.key("clustered") not in held.predictions:
-            held = self.held
-        return lead(held, "shared", self.key("clustered")).p >= LEVEL
-
     def _summary(self, model: str) -> dict[str, Any]:
         held, key = self.held, self.key(model)
-        summary = held.metrics(key)
-        if model == "pooled":
-            return summary
-        gains = {
-            "accuracy_gain": held.correct(key) - held.correct("pooled"),
-            "log_loss_gain": held.losses("pooled") - held.losses(key),
-        }
-        return summary | {
-            name: asdict(gain_over_annotators(gain, held.pairs)) for name, gain in gains.items()
-        }
+        gains = {} if model == "pooled" else _gains(held, key, "pooled")
+        return held.metric(key).compute() | {f"{name}_gain": gain for name, gain in gains.items()}
 
 
-def _accuracies(held: HeldOut) -> dict[str, Any]:
+def _accuracies(held: HeldOut, also: Iterable[str]) -> dict[str, Any]:
     found: dict[str, Any] = {"comparisons": len(held.pairs), "pooled": float(held.correct("pooled").mean())}
     if "shared" in held.predictions:
-        gains = held.correct("shared") - held.correct("pooled")
+        found |= {
+            "personal": float(held.correct("shared").mean()),
+            "gain": _gains(held, "shared", "pooled")["accuracy"],
+        }
+    return found | ({"models": measured(held, also)} if also else {})
+
+
+def measured(held: HeldOut, also: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """Each model's accuracy and log loss, and its paired gains in both over the shared model."""
+    return {
+        name: {"accuracy": float(held.correct(name).mean()), "log_loss": float(held.losses(name).mean())}
+        | {"over_shared": _gains(held, name, "shared") if "shared" in held.predictions else None}
+        for name in ("pooled", "shared", *also)
+        if name in held.predictions
+    }
+
+
+def _gains(held: HeldOut, model: str, other: str) -> dict[str, dict[str, float]]:
+    found = {}
+    for name, gains in (
+        ("accuracy", held.correct(model) - held.correct(other)),
+        ("log_loss", held.losses(other) - held.losses(model)),
+    ):
         gain = gain_over_annotators(gains, held.pairs)
         if held.unit == "response":  # everyone's judgments of one new text err together
             by_text = gain_over_judgments(gains, replace(held.pairs, annotator=0 * held.pairs.annotator))
             gain = max(gain, by_text, key=lambda own: own.error)
-        found |= {"personal": float(held.correct("shared").mean()), "gain": asdict(gain)}
+        found[name] = asdict(gain)
     return found
 
 
-def _settings(
-    validations: list[HeldOut], representation: Representation, pairs: Feedback, seed: int
+def in_settings(
+    representation: Representation,
+    pairs: Feedback,
+    seed: int,
+    extras: Extras,
+    done: list[HeldOut] | None = None,
 ) -> dict[str, HeldOut | None]:
-    by_unit = {held.unit: held for held in validations}
-    known = by_unit.get("judgment")
+    """What is held out in each setting. Given the validations that are `done`, known text gets no other."""
+    by_unit = {held.unit: held for held in done or ()}
+
+    def validated(unit: Unit) -> HeldOut:
+        return by_unit.get(unit) or cross_validate(representation, pairs, unit, seed, (), extras=extras)
+
+    known = by_unit.get("judgment") if done else validated("judgment")
     found = {
         "known_text": known and known.select(known.known),
-        "new_text": by_unit.get("prompt") or cross_validate(representation, pairs, "response", seed, ()),
-        "new_people": None,
+        "new_text": validated("prompt" if usual_unit(pairs) == "prompt" else "response"),
+        "new_people": validated("annotator") if len(pairs.annotators) > 2 else None,
     }
-    if len(pairs.annotators) > 2:
-        found["new_people"] = cross_validate(representation, pairs, "annotator", seed, ())
     return {
         name: own if own and len(own.pairs) >= _FEWEST_TO_MEASURE else None for name, own in found.items()
     }
@@ -138,23 +156,26 @@ def _settings(
 
 @torch.no_grad()
 def run_study(
-    representation: Representation, feedback: Feedback, seed: int = 0, unknown_tokens: float = 0.0
+    representation: Representation,
+    feedback: Feedback,
+    seed: int = 0,
+    unknown_tokens: float = 0.0,
+    extras: Extras = NO_EXTRAS,
 ) -> Study:
     """`representation` has a row for each item of `feedback`, all of which is training data."""
     pairs = feedback.pairs()
-    verdict, validations = examine(representation, pairs, seed, unknown_tokens=unknown_tokens)
-    studied = (representation, feedback, validations[0], _settings(validations, representation, pairs, seed))
+    verdict, validations = examine(representation, pairs, seed, unknown_tokens=unknown_tokens, extras=extras)
+    settings = in_settings(representation, pairs, seed, extras, validations)
+    studied = (representation, feedback, validations[0], settings, tuple(extras.heads))
     training = Training(representation, feedback)
     work = len(training.pairs) + _PAIRS_AN_ITEM * len(training.features)
     steps = min(max(_FINAL_WORK // work, _FINAL_STEPS[0]), _FINAL_STEPS[1])
+    fitted = partial(extras.bayesian, training, steps=steps, seed=seed)
     if verdict.best == "pooled":
-        pooled = training.pooled(steps=steps, seed=seed)
-        return Study(*studied, verdict, pooled, None, None, None)
-    shared = training.personal(steps=steps, seed=seed)
-    clustered, cluster = None, None
-    if verdict.clusters > 1:
-        clustered, cluster = fit_groups(shared, training.basis(shared), training.pairs, verdict.clusters)
-    best: Head = independent(training) if verdict.best == "independent" else shared
-    if clustered and verdict.best == "clustered":
-        best = clustered
-    return Study(*studied, verdict, best, shared, clustered, cluster)
+        return Study(*studied, verdict, fitted("pooled"))
+    shared = fitted("shared")
+    clustering = clusters_of(shared, training, verdict.clusters) if verdict.clusters > 1 else None
+    best: Head = shared
+    if verdict.best != "shared":
+        best = clustering.head if clustering and verdict.best == "clustered" else fitted(verdict.best)
+    return Study(*studied, verdict, best, shared, clustering)

@@ -2,36 +2,35 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, Self
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from hetrlhf.analysis.candidates import MODELS, NO_EXTRAS, Extras
 from hetrlhf.analysis.design import Design
 from hetrlhf.feedback.identity import judgments, text_numbers
 from hetrlhf.feedback.records import ANONYMOUS, Feedback, group_indices
 from hetrlhf.feedback.splits import Unit, folds
-from hetrlhf.metrics.comparisons import ComparisonMetrics
+from hetrlhf.metrics.comparisons import ComparisonMetrics, correctness, log_losses
 from hetrlhf.models.bayesian import BayesianHead
-from hetrlhf.models.bayesian.baselines import independent, length_only
 from hetrlhf.models.bayesian.fit import Training
-from hetrlhf.models.bayesian.groups import fit_groups
-from hetrlhf.models.bayesian.laplace import MemberLikelihoods
-from hetrlhf.models.bayesian.pairs import Pairs
-from hetrlhf.models.head import POPULATION, Representation
+from hetrlhf.models.clustering import Clustering, fit_clusters
+from hetrlhf.models.head import POPULATION, Head
+from hetrlhf.models.pairs import Pairs
+from hetrlhf.models.representation import Representation
 
 FOLDS = 5
 MAX_CLUSTERS = 8
 NEWCOMER_LABELS = 5
-MODELS = ("length", "pooled", "noise", "independent", "shared", "clustered", "shuffled")
 PEERS = "peers"
 """Not a model: the shared model's prediction under the weights of the annotator's peers, or NaN."""
 ENOUGH_TO_TEST, ENOUGH_TO_MEASURE = 15_000, 3_000
-_FOLD_STEPS = 400
+_FOLD_STEPS, _CLUSTER_ROUNDS = 400, 4
 
 
 @dataclass(frozen=True)
@@ -63,19 +62,22 @@ class HeldOut:
 
     def losses(self, model: str) -> np.ndarray:
         """[pairs], in nats."""
-        chance, win = self.predictions[model].clip(1e-7, 1 - 1e-7), self.pairs.values[:, 0]
-        return -win * np.log(chance) - (1 - win) * np.log1p(-chance)
+        return log_losses(
+            torch.from_numpy(self.predictions[model]), torch.tensor(self.pairs.values[:, 0])
+        ).numpy()
 
     def correct(self, model: str) -> np.ndarray:
         """[pairs]; a tie is half right."""
-        return 0.5 + np.sign(self.predictions[model] - 0.5) * (self.pairs.values[:, 0] - 0.5)
+        return correctness(
+            torch.tensor(self.predictions[model] - 0.5), torch.tensor(self.pairs.values[:, 0])
+        ).numpy()
 
-    def metrics(self, model: str) -> dict[str, Any]:
+    def metric(self, model: str) -> ComparisonMetrics:
         pairs = self.pairs
         metric = ComparisonMetrics(pairs.annotators, len(pairs.prompts), itemised=False)
         columns = (self.predictions[model], pairs.values[:, 0], pairs.annotator, pairs.prompt)
         metric.update(*map(torch.from_numpy, columns))
-        return metric.compute()
+        return metric
 
 
 def clustered_name(count: int) -> str:
@@ -91,6 +93,7 @@ def cross_validate(
     models: tuple[str, ...] = MODELS,
     design: Design | None = None,
     effort: int = 1,
+    extras: Extras = NO_EXTRAS,
 ) -> HeldOut:
     """Fit `models` on each fold of the comparisons. Large data stops early, once enough is held out.
 
@@ -110,15 +113,19 @@ def cross_validate(
         trained, tested = pairs.select(train), pairs.select(at)
         used, items = torch.from_numpy(tested.items).unique(return_inverse=True)
         texts, annotator = representation[used], torch.from_numpy(tested.annotator)
-        training = Training(representation, trained)
-        for name, head, member in _fitted(training, annotator, models, seed + len(indices) - 1, effort):
-            if name == "shared" and given is not None:
-                _adapt(head, representation, given)
-            found[name].append(head.win_probability(texts, items, member).double().numpy())
+        fitted = _fitted(representation, trained, models, extras, seed + len(indices) - 1, effort)
+        for name, head, lookup in fitted:
+            if name in ("shared", *extras.heads) and given is not None:
+                people, theirs = np.unique(given.annotator), representation[given.mentioned_items()]
+                lookup = lookup.index_copy(
+                    0, torch.from_numpy(people), head.count + torch.arange(len(people))
+                )
+                head = head.add_members(theirs, given.compact(), head.prior())
+            found[name].append(head.win_probability(texts, items, lookup[annotator]).double().numpy())
             if name == "shared" and design:
-                first, second = head.basis(texts)[items.T]
-                weights = design.peer_weights(head.weights()[:POPULATION], tested, trained)
-                found[PEERS].append(((first - second) * weights).sum(1).sigmoid().double().numpy())
+                table = design.peer_weights(head.weights()[:POPULATION], tested, trained)
+                scores = head.scorer(texts).scores(table, items, torch.arange(len(table))[:, None])
+                found[PEERS].append(head.likelihood.log_odds(-scores.diff()[:, 0]).sigmoid().double().numpy())
         indices.append(at)
         familiar.append(np.isin(tested.annotator, np.setdiff1d(trained.annotator, ANONYMOUS)))
         known.append(np.isin(text[tested.items], text[trained.items]).sum(axis=1) == 2)
@@ -131,26 +138,41 @@ def cross_validate(
 
 
 def _fitted(
-    training: Training, annotator: Tensor, models: tuple[str, ...], seed: int, effort: int
-) -> Iterator[tuple[str, Any, Tensor]]:
-    """Each model's name, its head, and its member for each held-out pair."""
-    everyone, chain = torch.zeros_like(annotator), {"steps": effort * _FOLD_STEPS, "seed": seed}
-    if "length" in models:
-        yield "length", length_only(training), everyone
-    yield "pooled", training.pooled(**chain), everyone
-    annotators = int((training.pairs.member.unique() < training.annotators).sum())
-    if annotators < 2:
+    representation: Representation,
+    trained: Feedback,
+    models: tuple[str, ...],
+    extras: Extras,
+    seed: int,
+    effort: int,
+) -> Iterator[tuple[str, Head, Tensor]]:
+    """Each model's name, its head, and its member for each annotator and then for anonymous pairs."""
+    training, present = Training(representation, trained), np.setdiff1d(trained.annotator, ANONYMOUS)
+    fitted = partial(extras.bayesian, training, steps=effort * _FOLD_STEPS, seed=seed)
+    each = torch.tensor([*range(len(trained.annotators)), POPULATION])
+    for name in ("length", "pooled") if "length" in models else ("pooled",):
+        yield name, fitted(name), 0 * each
+    for name in extras.heads:  # their members are only those with labels
+        lookup = torch.full_like(each, POPULATION)
+        lookup[present] = torch.arange(len(present))
+        yield (
+            name,
+            extras.fitted(name, representation[trained.mentioned_items()], trained.compact(), seed),
+            lookup,
+        )
+    if len(present) < 2:
         return
-    yield "shared", (shared := training.personal(**chain)), annotator
-    if "noise" in models:
-        yield "noise", training.personal(0, **chain), annotator
-    if "independent" in models:
-        yield "independent", independent(training), annotator
-    if "shuffled" in models:
-        yield "shuffled", training.shuffled(**chain), annotator
-    for count in range(2, min(MAX_CLUSTERS, annotators) + 1) if "clustered" in models else ():
-        head, cluster = fit_groups(shared, training.basis(shared), training.pairs, count)
-        yield clustered_name(count), head, cluster[annotator].where(annotator != ANONYMOUS, POPULATION)
+    yield "shared", (shared := fitted("shared")), each
+    for name in (name for name in ("noise", "independent", "shuffled") if name in models):
+        yield name, fitted(name), each
+    for count in range(2, min(MAX_CLUSTERS, len(present)) + 1) if "clustered" in models else ():
+        found = clusters_of(shared, training, count)
+        yield clustered_name(count), found.head, torch.cat([found.cluster, each[-1:]])
+
+
+def clusters_of(shared: BayesianHead, training: Training, count: int) -> Clustering:
+    """From the posterior means, one start and a few rounds are enough to try every count on every fold."""
+    scorer, points = shared.training_scorer(training), shared.means[:POPULATION]
+    return fit_clusters(shared, scorer, training.pairs, points, count, rounds=_CLUSTER_ROUNDS)
 
 
 def _first_labels(pairs: Feedback, at: np.ndarray, seed: int) -> tuple[Feedback, np.ndarray]:
@@ -162,13 +184,3 @@ def _first_labels(pairs: Feedback, at: np.ndarray, seed: int) -> tuple[Feedback,
         first[own[:NEWCOMER_LABELS]] = True
     judged = judgments(theirs)
     return theirs.select(first), at[~np.isin(judged, judged[first]).any(axis=1)]
-
-
-def _adapt(head: BayesianHead, representation: Representation, given: Feedback) -> None:
-    """Give the annotators of `given` their posterior, as `adapt` does."""
-    used, items = np.unique(given.items, return_inverse=True)
-    people, member = np.unique(given.annotator, return_inverse=True)
-    labels = Pairs.of(replace(given, items=items.reshape(-1, 2), annotator=member))
-    likelihoods = MemberLikelihoods(head.basis(representation[used]), labels, len(people))
-    prior = head.means[POPULATION], head.covariances[POPULATION]
-    head.means[people], head.covariances[people] = likelihoods.posterior(*prior)

@@ -7,16 +7,17 @@ import numpy as np
 from scipy import stats
 
 from hetrlhf.analysis import people
+from hetrlhf.analysis.candidates import MODELS, NO_EXTRAS, Extras
 from hetrlhf.analysis.design import Design, read_alike, sides_follow_text
 from hetrlhf.analysis.evidence import LEVEL, Evidence, lead
 from hetrlhf.analysis.reversals import expected_score
 from hetrlhf.analysis.significance import gain_over_judgments
-from hetrlhf.analysis.validation import MAX_CLUSTERS, MODELS, PEERS, HeldOut, clustered_name, cross_validate
+from hetrlhf.analysis.validation import MAX_CLUSTERS, PEERS, HeldOut, clustered_name, cross_validate
 from hetrlhf.feedback.identity import judgments, text_numbers
 from hetrlhf.feedback.records import ANONYMOUS, Feedback
 from hetrlhf.feedback.splits import usual_unit
-from hetrlhf.models.bayesian.pairs import Pairs
-from hetrlhf.models.head import Representation
+from hetrlhf.models.pairs import Pairs
+from hetrlhf.models.representation import Representation
 
 Finding = Literal["disagree", "noisy", "agree", "unclear", "one_annotator", "single_labels", "too_few_rows"]
 Doubt = Literal["unreadable", "prompts", "sides", "borderline", "unpredictable", "few_labels"]
@@ -37,6 +38,8 @@ class Verdict:
     best: str = "pooled"
     """The model to refit: pooled, shared, clustered or independent."""
     clusters: int = 1
+    camps: bool | None = None
+    """Whether the clusters predict about as well as a head for each person."""
     p: float | None = None
     """Of such evidence for personal tastes, if everyone had one."""
     doubt: Doubt | None = None
@@ -54,6 +57,7 @@ def examine(
     seed: int = 0,
     models: tuple[str, ...] = MODELS,
     unknown_tokens: float = 0.0,
+    extras: Extras = NO_EXTRAS,
 ) -> tuple[Verdict, list[HeldOut]]:
     """The verdict on comparisons, and the validations that it rests on, the usual one first.
 
@@ -61,11 +65,11 @@ def examine(
     """
     labels = np.bincount(pairs.annotator[pairs.annotator != ANONYMOUS])
     design = Design(representation, pairs) if np.count_nonzero(labels > 1) > 1 else None
-    held = [cross_validate(representation, pairs, usual_unit(pairs), seed, models, design)]
+    held = [cross_validate(representation, pairs, usual_unit(pairs), seed, models, design, extras=extras)]
     few = tuple(name for name in models if name == "clustered")
     if held[0].unit == "prompt" and _share_of_shared_texts(pairs) >= _LEAST_SHARED_TEXTS:
         # People may differ over these very texts in ways that no feature carries to new ones.
-        held.append(cross_validate(representation, pairs, "judgment", seed, few, design))
+        held.append(cross_validate(representation, pairs, "judgment", seed, few, design, extras=extras))
     if design is None:
         return Verdict("single_labels" if np.count_nonzero(labels) > 1 else "one_annotator"), held
     if not _testable(held[0]):
@@ -73,7 +77,14 @@ def examine(
     verdict = _decided(held, representation, pairs, design, unknown_tokens)
     if verdict.doubt == "borderline":  # the sampler's own noise may be what hides the answer
         again = cross_validate(
-            representation, pairs, held[0].unit, seed, ("noise", *few), design, _SECOND_EFFORT
+            representation,
+            pairs,
+            held[0].unit,
+            seed,
+            ("noise", *few),
+            design,
+            _SECOND_EFFORT,
+            replace(extras, heads={}),
         )
         held[0] = replace(again, predictions=held[0].predictions | again.predictions)
         second = _decided(held, representation, pairs, design, unknown_tokens)
@@ -128,7 +139,8 @@ def _with_clusters(verdict: Verdict, held: HeldOut) -> Verdict:
     names = {"clustered": clustered_name(clusters), "independent": "independent"}
     leads = {name: lead(held, key, "shared") for name, key in names.items() if key in held.predictions}
     margins = {"shared": 0.0} | {name: own.mean - own.error for name, own in leads.items()}
-    return replace(verdict, best=max(margins, key=margins.__getitem__), clusters=clusters)
+    camps = lead(held, "shared", names["clustered"]).p >= LEVEL
+    return replace(verdict, best=max(margins, key=margins.__getitem__), clusters=clusters, camps=camps)
 
 
 def _blindness(validations: list[HeldOut], pairs: Feedback) -> tuple[Doubt | None, float | None]:

@@ -41,7 +41,7 @@ def adapt(
     )
     feedback = without(feedback, old, reason)
     model = open_run(run, precision)
-    from hetrlhf.models.newcomers import with_newcomers
+    from hetrlhf.models.reward.newcomers import with_newcomers
 
     for note in feedback.notes:
         logger.warning(note)

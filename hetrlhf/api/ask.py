@@ -41,8 +41,8 @@ def ask(
     import torch
 
     from hetrlhf.models.head import POPULATION
-    from hetrlhf.models.newcomers import belief, logistic_basis, open_to_newcomers
-    from hetrlhf.models.questions import candidate_pairs, choose_questions
+    from hetrlhf.models.reward.newcomers import belief, open_to_newcomers
+    from hetrlhf.models.reward.questions import candidate_pairs, choose_questions
 
     pairs = torch.from_numpy(candidate_pairs(feedback))
     if not len(pairs):
@@ -51,14 +51,16 @@ def ask(
         )
     if len(pairs) < n:
         logger.warning(f"There are only {len(pairs):,} pairs to choose from.")
-    model = open_to_newcomers(open_run(run, precision))
-    member = model.annotators.get(annotator, POPULATION)
+    model, prior = open_to_newcomers(open_run(run, precision))
+    head, member = model.head, model.annotators.get(annotator, POPULATION)
     if member == POPULATION:
         logger.info(f"{annotator!r} is new to this run, so the questions suit a typical newcomer.")
     representation = model.backbone.represent(feedback)
     with torch.no_grad():
-        basis = logistic_basis(model.head, representation)
-        chosen, worth = choose_questions(basis, pairs, *belief(model, member), n)
+        scorer, at = head.scorer(representation), (torch.arange(len(representation)), torch.tensor(member))
+        to_log_odds = head.likelihood.log_odds(torch.tensor(1.0))
+        basis, rewards = (to_log_odds * own(head.weights(), *at) for own in (scorer.gradients, scorer.scores))
+        chosen, worth = choose_questions(basis, pairs, rewards, belief(model, prior, member), n)
     # In order of hash, since the order in the table may be someone's label.
     asked = pairs[chosen].gather(1, representation.key[pairs[chosen]].argsort(dim=1))
     rows = [

@@ -17,8 +17,10 @@ from hetrlhf.models.config import BackboneConfig
 from hetrlhf.runtime.config import Pooling
 
 if TYPE_CHECKING:
+    from hetrlhf.analysis.candidates import Heads
     from hetrlhf.analysis.study import Study
     from hetrlhf.models.backbone import Backbone
+    from hetrlhf.models.likelihood import Likelihood
     from hetrlhf.models.reward import RewardModel
 
 logger = logging.getLogger(__name__)
@@ -40,13 +42,16 @@ def compare(
     pooling: Pooling | None = None,
     precision: Precision = "fp32",
     seed: int = 0,
+    also: "Heads" = (),
+    likelihood: "Likelihood | None" = None,
 ) -> dict[str, Any]:
     """Find out whether and how annotators disagree, and return the results.
 
     `out` gets them as `results.json`, with `report.html` and the run folder `best/`. Test rows are neither
     encoded nor used. `attributes` is a table with an `annotator` column; the report shows how each cluster
     is made up by its other columns. The default `backbone` is a small sentence encoder that knows the
-    table's script.
+    table's script. `also` puts further heads on the same folds: lore, pal, vpl or your own classes, in a
+    list or by name. `likelihood` replaces Bradley-Terry's in every model.
     """
     if out is not None:
         require_unused(out)
@@ -54,12 +59,14 @@ def compare(
         raise InputError(f"the seed is a whole number from 0 to 2 ** 32 - 1, not {seed}")
     feedback = read_preferences(data, columns, "compare")
     about = None if attributes is None else read_attributes(attributes, feedback.annotators, columns)
+    from hetrlhf.analysis.candidates import Extras, named_heads
     from hetrlhf.analysis.findings import findings
     from hetrlhf.analysis.report import render_report
     from hetrlhf.analysis.study import run_study
     from hetrlhf.analysis.words import in_words
     from hetrlhf.runs.folder import save
 
+    extras = Extras(named_heads(also), likelihood)
     backbone = backbone or default_backbone(feedback)
     logger.info(f"Reading the texts with {backbone}.")
     encoder = _frozen_backbone(str(backbone), pooling, precision)
@@ -67,7 +74,9 @@ def compare(
     representation = encoder.represent(feedback, notes.append)
     for note in notes:
         logger.info(note)
-    study = run_study(representation, feedback, seed, encoder.text.unknown_share(_sample(feedback.responses)))
+    study = run_study(
+        representation, feedback, seed, encoder.text.unknown_share(_sample(feedback.responses)), extras
+    )
     results = study.results() | {"data": feedback.source, "backbone": str(backbone), "seed": seed}
     results |= findings(study, about) | {"notes": notes}
     results = {"verdict": in_words(results)} | results

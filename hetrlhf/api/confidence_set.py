@@ -10,8 +10,7 @@ from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import TRAIN, UNSPLIT
-from hetrlhf.models.evidence import Evidence
-from hetrlhf.models.uncertainty import member_ellipsoid
+from hetrlhf.models.reward.uncertainty import member_ellipsoid
 
 SetKind = Literal["calibrated", "likelihood_ratio", "paper"]
 
@@ -46,25 +45,29 @@ def confidence_set(
         raise InputError("the paper's set needs `max_reward`, and the other kinds take none of its settings")
     if data is None:
         model = open_run(run)
-        return member_ellipsoid(model, model.member_index(member), level, bound)
+        return member_ellipsoid(model.head, model.member_index(member), level, bound)
 
-    feedback, about = read_feedback(data, columns), about_run(run)
+    about = about_run(run)
     rated = about["member_kind"] == "axis"
+    feedback = read_feedback(data, columns, axes=about["members"] if rated else None)
     require_kind(feedback, ["ratings"] if rated else ["comparisons", "rankings"], "this run's confidence set")
-    if missing := rated and set(about["members"]) - set(feedback.axes):
-        raise InputError(f"{feedback.source}: the run's axes {sorted(missing)} are missing")
     model = open_run(run)
     index = model.member_index(member)
     own = rated or len(model.members) == 1 or model.member_of(feedback).numpy() == index
     feedback = feedback.select(((feedback.split == TRAIN) | (feedback.split == UNSPLIT)) & own).compact()
     if not len(feedback):
         raise InputError(f"{feedback.source}: no training row belongs to {model.members[index]!r}")
-    loss = Evidence(model, model.backbone.represent(feedback), feedback).head_loss(index)
+    seen = model.head.observations(model.backbone.represent(feedback), feedback, model.member_of(feedback))
+    if seen is None or seen.scorer.basis is None:
+        raise InputError(f"the {kind} set is defined only for a head that is linear in its weights")
+    loss = seen.head_loss(index)
     if kind == "likelihood_ratio":
         found = fit_likelihood_ratio_set(loss, level, bound)
         nothing = 0 * found.centre
         # Labels overstate a basis that was fitted to them, so the posterior decides whether it may be noise.
-        if model.head.scale_errors() is not None and member_ellipsoid(model, index, level).contains(nothing):
+        if model.head.scale_errors() is not None and member_ellipsoid(model.head, index, level).contains(
+            nothing
+        ):
             return replace(
                 found, budget=max(found.budget, 1.001 * (loss.value(nothing) - loss.value(found.centre)))
             )

@@ -12,12 +12,9 @@ from hetrlhf.api.sampling_options import chunks, report_cut_prompts
 from hetrlhf.feedback.records import Prompt
 from hetrlhf.models.members import largest_member
 from hetrlhf.models.policy import REFERENCE, Policy
-from hetrlhf.models.policy.goal import member_rewards, sample_basis
 from hetrlhf.models.policy.outcomes import log_ratios, sample_metrics
 from hetrlhf.models.policy.sampling import Samples, sample
 from hetrlhf.models.reward import RewardModel
-
-_MOST_CELLS = 2**22  # of samples x members, at a time
 
 
 @torch.no_grad()
@@ -42,7 +39,7 @@ def policy_metrics(
 
         before = draw(REFERENCE)
         cut += sum(item.truncated for item in before.items[::samples])
-        anchor = sample_basis(reward, own, before.texts) if reward else None
+        anchor = _rewards(reward, before) if reward else None
         for member in (REFERENCE, *range(len(policy.members))):
             drawn = before if member == REFERENCE else draw(member)
             ratios = (
@@ -53,7 +50,7 @@ def policy_metrics(
             for name, values in sample_metrics(drawn, ratios).items():
                 sums[member][name] += float(values.mean(1).sum())
             if reward and anchor is not None and member != REFERENCE:
-                sums[member]["outcomes"] += _outcomes(reward, sample_basis(reward, own, drawn.texts), anchor)
+                sums[member]["outcomes"] += _outcomes(_rewards(reward, drawn), anchor)
     report_cut_prompts(policy, cut)
 
     def described(member: int) -> dict[str, float]:
@@ -87,19 +84,18 @@ def policy_metrics(
     )
 
 
-def _outcomes(reward: RewardModel, basis: Tensor, reference: Tensor) -> Tensor:
+def _outcomes(new: Tensor, old: Tensor) -> Tensor:
     """Sums over prompts of the reward, the reference's, the squared gain and the win rate: [4, members]."""
-    total = torch.zeros(4, len(reward.members), dtype=torch.float64)
-    size = max(_MOST_CELLS // (basis.shape[1] * len(reward.members)), 1)
-    for parts in zip(basis.split(size), reference.split(size), strict=True):
-        new, old = (member_rewards(reward, part).double().mT.contiguous() for part in parts)
-        ordered = old.sort(-1).values
-        beaten = torch.searchsorted(ordered, new) + torch.searchsorted(
-            ordered, new, right=True
-        )  # a tie is half
-        wins = beaten.double().mean(-1) / (2 * old.shape[-1])
-        total += torch.stack([new.mean(-1), old.mean(-1), (new - old).mean(-1).square(), wins]).sum(1)
-    return total
+    ordered = old.sort(-1).values
+    beaten = torch.searchsorted(ordered, new) + torch.searchsorted(ordered, new, right=True)  # a tie is half
+    wins = beaten.double().mean(-1) / (2 * old.shape[-1])
+    return torch.stack([new.mean(-1), old.mean(-1), (new - old).mean(-1).square(), wins]).sum(1)
+
+
+def _rewards(reward: RewardModel, drawn: Samples) -> Tensor:
+    """[prompts, members, samples]."""
+    rewards = reward.head.anchored_rewards(reward.represent_samples(drawn.prompts, drawn.texts))
+    return rewards.double().unflatten(0, drawn.finished.shape).mT.contiguous()
 
 
 def _member_metrics(means: list[float], prompts: int) -> dict[str, Any]:

@@ -27,7 +27,8 @@ from hetrlhf.runs.manifest import is_run
 
 if TYPE_CHECKING:
     from hetrlhf.models.policy import Policy
-    from hetrlhf.models.policy.goal import Goal
+    from hetrlhf.models.reward import RewardModel
+    from hetrlhf.models.reward.objective import Objective, Rule
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def generate(
     member: str | None = None,
     reward: "Run | None" = None,
     best_of: int | None = None,
-    alpha: float | None = None,
+    alpha: "float | Rule | None" = None,
     pessimism: float | None = None,
     max_new_tokens: int | None = None,
     temperature: float | None = None,
@@ -66,13 +67,18 @@ def generate(
     judged = None if reward is None else about_run(reward)
     audience = audience_of(feedback, trained, judged if alpha is None else None, annotator, member)
     policy = open_policy(run, precision)
-    goals = _goals(reward, precision, audience.reward, alpha, pessimism)
-    rows, followed = audience.rows, [goals.get(who) for who in audience.reward.tolist()]
+    model, rows = None if reward is None else open_run(reward, precision, cached=False), audience.rows
+    objectives = {
+        who: model.objective(None if who == ALL_MEMBERS else who, alpha or 0, pessimism)
+        for who in set(audience.reward.tolist())
+        if model
+    }
     responses = _best_responses(
         policy,
         rows,
         audience.policy,
-        followed,
+        model,
+        [objectives[who] for who in audience.reward.tolist() if model],
         best_of,
         new_tokens_for(policy, max_new_tokens),
         temperature,
@@ -93,7 +99,7 @@ def _check_choices(
     member: object,
     reward: object,
     best_of: int | None,
-    alpha: float | None,
+    alpha: object,
     level: float | None,
 ) -> None:
     if annotator is not None and member is not None:
@@ -107,35 +113,18 @@ def _check_choices(
     check_alpha_and_level(alpha, level)
 
 
-def _goals(
-    reward: "Run | None",
-    precision: Precision | None,
-    followed: np.ndarray,
-    alpha: float | None,
-    level: float | None,
-) -> dict[int, "Goal"]:
-    from hetrlhf.models.policy.goal import Goal, alpha_rule
-
-    if reward is None:
-        return {}
-    model, rule = open_run(reward, precision, cached=False), alpha_rule(alpha or 0)
-    return {
-        who: Goal(model, None if who == ALL_MEMBERS else who, rule, level) for who in set(followed.tolist())
-    }
-
-
 def _best_responses(
     policy: "Policy",
     rows: Feedback,
     served: np.ndarray,
-    goals: Sequence["Goal | None"],
+    model: "RewardModel | None",
+    objectives: Sequence["Objective"],
     best_of: int,
     new_tokens: int,
     temperature: float | None,
     seed: int,
 ) -> list[str]:
     """Annotators who share a prompt and a policy choose among the same samples; a repeat gets new ones."""
-    from hetrlhf.models.policy.goal import sample_basis
     from hetrlhf.models.policy.sampling import sample
 
     seen: Counter[tuple[int, int]] = Counter()
@@ -148,10 +137,12 @@ def _best_responses(
         for chunk in chunks([keys[at] for at in same_policy], best_of):
             prompts, seeds = [rows.prompts[key[1]] for key in chunk], [[seed, *key[1:]] for key in chunk]
             samples = sample(policy, prompts, best_of, new_tokens, seeds, chunk[0][0], temperature)
-            basis = sample_basis(goals[0].reward, prompts, samples.texts) if goals[0] else None
+            if model:
+                measured = (
+                    objectives[0].measure(model.represent_samples(prompts, samples.texts)).split(best_of)
+                )
             for at, row in ((at, row) for at, key in enumerate(chunk) for row in draws[key]):
-                goal = goals[row]
-                best = int(goal.of_candidates(basis[at]).argmax()) if goal and basis is not None else 0
+                best = int(objectives[row].of_candidates(measured[at]).argmax()) if model else 0
                 responses[row] = samples.texts[at * best_of + best]
                 unfinished += not samples.finished[at, best]
                 cut += samples.items[at * best_of].truncated

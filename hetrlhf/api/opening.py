@@ -63,11 +63,11 @@ def require_findable_annotators(about: Mapping[str, Any], feedback: Feedback) ->
             )
 
 
-def check_alpha_and_level(alpha: float | None, level: float | None) -> None:
+def check_alpha_and_level(alpha: Any, level: float | None) -> None:
     from hetrlhf.convex.confidence import checked_level
     from hetrlhf.functional.numerics import checked_alpha
 
-    if alpha is not None:
+    if alpha is not None and not callable(alpha):
         checked_alpha(alpha)
     if level is not None:
         checked_level(level)

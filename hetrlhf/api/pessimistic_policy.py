@@ -15,8 +15,8 @@ from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import group_indices
-from hetrlhf.models.basis_doubt import BasisDoubt
-from hetrlhf.models.uncertainty import member_ellipsoid
+from hetrlhf.models.reward.basis_doubt import BasisDoubt
+from hetrlhf.models.reward.uncertainty import member_ellipsoid, on_common_features
 
 PerRow = Sequence[float] | np.ndarray | Tensor
 
@@ -62,16 +62,21 @@ def pessimistic_policy(
     base = grid.spread(np.ones(len(feedback)) if reference is None else reference, "reference")
     given = None if policy is None else grid.spread(policy, "policy")
     model = open_run(run)
-    if alpha is None:
-        sets = [confidence or member_ellipsoid(model, model.member_index(member), level)]
-    else:
-        members = len(model.members)
-        sets = [member_ellipsoid(model, each, 1 - (1 - level) / members) for each in range(members)]
+    members = (
+        list(range(len(model.members)))
+        if alpha is not None
+        else [0 if confidence else model.member_index(member)]
+    )
+    sets: list[Any] = [
+        confidence or member_ellipsoid(model.head, own, 1 - (1 - level) / len(members)) for own in members
+    ]
     representation, items = model.backbone.represent(feedback), feedback.items[grid.rows, 0]
-    features = model.anchored_basis(representation)[items]
-    if (errors := model.head.basis_errors(representation)) is not None and len(
-        sets[0].centre
-    ) == features.shape[-1]:
+    if confidence and model.head.exact_basis(representation[:1]) is None:
+        raise InputError("this run's head is not linear in its weights, so name a member in place of a set")
+    features, sets = on_common_features(model.head, representation, members, sets)
+    features = features[items]
+    errors = model.head.basis_errors(representation)
+    if errors is not None and len(sets[0].centre) == features.shape[-1] == errors.shape[-1]:
         doubt = BasisDoubt(errors[:, items])
         features, sets = torch.cat([features, doubt.features], -1), [doubt.extended(each) for each in sets]
 

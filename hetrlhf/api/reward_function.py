@@ -13,6 +13,7 @@ from hetrlhf.feedback.read import read_feedback
 from hetrlhf.models.head import POPULATION
 from hetrlhf.models.members import require_exact_ids
 from hetrlhf.models.reward import RewardModel
+from hetrlhf.models.reward.objective import Rule
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ def reward_function(
     run: Run,
     *,
     member: str | None = None,
-    alpha: float | None = None,
+    alpha: float | Rule | None = None,
     precision: Precision = "fp32",
 ) -> "RewardFunction":
     """Any reward run as a callable for the `reward_funcs` of TRL's GRPO and RLOO trainers.
@@ -37,12 +38,13 @@ def reward_function(
 class RewardFunction:
     """Not an `nn.Module`, which TRL would take for a classifier."""
 
-    def __init__(self, model: RewardModel, member: str | None, alpha: float | None) -> None:
+    def __init__(self, model: RewardModel, member: str | None, alpha: float | Rule | None) -> None:
         self.model = model
         self.member = None if member is None else model.member_index(member)
         self.aggregated = None if alpha is None else model.aggregated(alpha)
         # TRL logs a reward under this name.
-        self.__name__ = f"hetrlhf_alpha_{alpha}" if alpha is not None else f"hetrlhf_{member or 'reward'}"
+        name = (member or "reward") if alpha is None else getattr(alpha, "__name__", f"alpha_{alpha}")
+        self.__name__ = f"hetrlhf_{name}"
         self._warned = False
 
     @torch.no_grad()

@@ -23,6 +23,7 @@ from hetrlhf.files import require_output_file, write_json_lines
 
 if TYPE_CHECKING:
     from hetrlhf.models.reward import RewardModel
+    from hetrlhf.models.reward.objective import Rule
 
 
 def score(
@@ -30,7 +31,7 @@ def score(
     data: Source,
     out: str | Path | None = None,
     *,
-    alpha: float | None = None,
+    alpha: "float | Rule | None" = None,
     interval: float | None = None,
     columns: Mapping[str, str] | None = None,
     precision: Precision = "fp32",
@@ -40,8 +41,9 @@ def score(
     A `response` row gets `reward` (and `axes`, from an axes run). A comparison gets `chosen_reward`,
     `rejected_reward` and the `probability` of the choice made; in a tie, `response_a` stands as chosen.
 
-    With `alpha`, every row gets the members' aggregated reward, whoever its annotator. With `interval`, a
-    confidence level, each reward gains its limits: `reward_interval`, or `chosen_` and `rejected_interval`.
+    With `alpha`, a number or a rule of your own, every row gets the members' aggregated reward, whoever its
+    annotator. With `interval`, a confidence level, each reward gains its limits: `reward_interval`, or
+    `chosen_` and `rejected_interval`.
     """
     require_output_file(out, data)
     check_alpha_and_level(alpha, interval)
@@ -62,12 +64,11 @@ def score(
 
 
 def _fields(
-    model: "RewardModel", feedback: Feedback, alpha: float | None, level: float | None
+    model: "RewardModel", feedback: Feedback, alpha: "float | Rule | None", level: float | None
 ) -> dict[str, list[Any]]:
     import torch
 
-    from hetrlhf.functional.likelihoods import log_win_probability
-    from hetrlhf.models.uncertainty import reward_intervals
+    from hetrlhf.models.reward.uncertainty import reward_intervals
 
     representation = model.backbone.represent(feedback)
     items, member = torch.from_numpy(feedback.items), model.member_of(feedback)
@@ -86,10 +87,12 @@ def _fields(
         if compared and aggregated is None:
             fields["probability"] = model.head.win_probability(representation, items, member)
         elif compared:
-            fields["probability"] = log_win_probability(rewards[:, 0] - rewards[:, 1], model.head.link).exp()
+            fields["probability"] = model.head.likelihood.log_odds(rewards[:, 0] - rewards[:, 1]).sigmoid()
         if level is not None:
             if aggregated is None:
-                limits = [reward_intervals(model, representation, side, member, level) for side in items.T]
+                limits = [
+                    reward_intervals(model.head, representation, side, member, level) for side in items.T
+                ]
             else:
                 limits = list(aggregated.intervals(representation, level)[items.T])
             names = ["chosen_interval", "rejected_interval"] if compared else ["reward_interval"]

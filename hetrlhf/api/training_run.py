@@ -12,8 +12,8 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from hetrlhf.api.opening import report_reading
 from hetrlhf.api.run_directory import LAST_CHECKPOINT, METRICS, STAGING
-from hetrlhf.data import FeedbackDataModule
-from hetrlhf.feedback.records import SPLIT_NAMES, TEST, VALIDATION
+from hetrlhf.data.datamodule import FeedbackDataModule, repeating_training
+from hetrlhf.feedback.records import SPLIT_NAMES, TEST, TRAIN, VALIDATION
 from hetrlhf.files import write_json
 from hetrlhf.models.policy import Policy
 from hetrlhf.models.reward import RewardModel
@@ -37,35 +37,32 @@ def train(
     module: FeedbackModule, data: FeedbackDataModule, trainer: Trainer, run_dir: Path, resume: bool
 ) -> FitResult:
     checkpoint = run_dir / LAST_CHECKPOINT if resume and (run_dir / LAST_CHECKPOINT).exists() else None
+    _round_limits(trainer, {split: len(data.loader(module.batching, split)) for split in SPLIT_NAMES})
     try:
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
     except SIGTERMException:  # with checkpoints off; its exit status would say that the run had finished
         raise SystemExit(128 + signal.SIGTERM) from None
     run_dir = trainer.strategy.broadcast(run_dir)  # each rank has made up its own default name
-    # Lightning has moved it to the CPU, and a run resumed after its last step has yet to finish its model.
-    module.to(trainer.strategy.root_device)
-
+    # Lightning has moved it to the CPU, and a run resumed after its last step may not be finished.
+    model, feedback = module.to(trainer.strategy.root_device).finish_fit(), module.rows.feedback
     metrics: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         **module.counts,
         "steps": trainer.global_step,
     }
-    model = module.finished_model
     _write_model(module, run_dir)
     for split, run_split in ((VALIDATION, trainer.validate), (TEST, trainer.test)):
-        if data.has(split):
+        if (feedback.split == split).any():
             run_split(module, datamodule=data, verbose=False)
         if results := module.results.get(SPLIT_NAMES[split]):
             if isinstance(model, RewardModel):
-                results["unseen_annotator_rows"] = report_reading(
-                    model, data.feedback.part(split), notes=False
-                )
+                results["unseen_annotator_rows"] = report_reading(model, feedback.part(split), notes=False)
             metrics[SPLIT_NAMES[split]] = results
-            if repeated := int(data.repeating_training(split).sum()):
+            if repeated := int(repeating_training(feedback, split).sum()):
                 results["trained_records"] = repeated
     for name, baseline in (pooled_baseline(module) if isinstance(module, RewardModule) else {}).items():
         metrics[name]["pooled"] = baseline
-    metrics["notes"] = data.feedback.notes
+    metrics["notes"] = feedback.notes
     if isinstance(module, RewardModule) and module.choice:
         losses = ", ".join(
             f"{name} {loss:.3f}" for name, loss in module.choice["validation_log_loss"].items()
@@ -73,10 +70,10 @@ def train(
         logger.info(
             note := f"Kept the {module.choice['kept']} head, by log loss on the validation rows: {losses}."
         )
-        metrics |= {"head": module.choice, "notes": (*data.feedback.notes, note)}
+        metrics |= {"head": module.choice, "notes": (*feedback.notes, note)}
     if trainer.is_global_zero:
         write_json(run_dir / METRICS, metrics)
-    source = None if data.path is None else data.feedback.source
+    source = None if data.path is None else feedback.source
     return FitResult(run_dir, model, metrics, source, trainer.is_global_zero)
 
 
@@ -90,3 +87,17 @@ def _write_model(module: FeedbackModule, run_dir: Path) -> None:
             (run_dir / MODEL_FOLDER).rename(staging / "replaced")
         (staging / MODEL_FOLDER).rename(run_dir / MODEL_FOLDER)
         shutil.rmtree(staging)
+
+
+def _round_limits(trainer: Trainer, batches: dict[int, int]) -> None:
+    """Round a share up to one batch, and an interval down to an epoch.
+
+    Users cannot foresee the number of batches, and Lightning would stop on these: for test rows, at the end.
+    """
+    for split, name in {TRAIN: "train", VALIDATION: "val", TEST: "test"}.items():
+        if 0 < getattr(trainer, f"limit_{name}_batches") * batches[split] < 1:
+            setattr(trainer, f"limit_{name}_batches", 1)
+    limit = trainer.limit_train_batches
+    epoch = min(limit, batches[TRAIN]) if isinstance(limit, int) else int(limit * batches[TRAIN])
+    if trainer.check_val_every_n_epoch and getattr(trainer, "val_check_interval", 1.0) > epoch:
+        trainer.val_check_interval = 1.0

@@ -72,6 +72,16 @@ class Ellipsoid:
         self.interior()
         return self._lowest_in_ball(directions, self.bound)
 
+    def lowest_head(self, direction: Tensor) -> Tensor:
+        """centre - radius S^-1 v / |v|, the head that is lowest along v, the bound aside: [d] -> [d]."""
+        direction = direction.double()
+        along = self.axes @ direction
+        solved = (along / (self.curvature + self.ridge)) @ self.axes
+        if self.ridge:
+            solved += (direction - along @ self.axes) / self.ridge
+        norm = (solved @ direction).sqrt()
+        return self.centre - self.radius * solved / norm if norm > 0 else self.centre
+
     def constraints(self) -> list[Constraint]:
         quadratic = Quadratic(self.matrix(), self.centre, torch.zeros_like(self.centre))
         return [(quadratic, self.radius**2 / 2), *ball(self.centre, self.bound)]

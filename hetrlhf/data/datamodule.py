@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from lightning import LightningDataModule, Trainer
+from lightning import LightningDataModule
 
-from hetrlhf.data.loader import BatchLoader
-from hetrlhf.data.sampler import GroupSampler
+from hetrlhf.data.loader import Batching, BatchLoader
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.identity import record_keys, trained_keys
 from hetrlhf.feedback.read import read_feedback
@@ -26,9 +25,10 @@ def run_seed() -> int:
 
 
 class FeedbackDataModule(LightningDataModule):
-    """Reads feedback, splits it, and deals it out by prompt group."""
+    """Reads feedback, splits it, and deals it out by prompt group.
 
-    feedback: Feedback
+    A module that has a `batching` is served that instead, so several can share one DataModule.
+    """
 
     def __init__(
         self,
@@ -65,116 +65,108 @@ class FeedbackDataModule(LightningDataModule):
         self.batch_size, self.grouped = batch_size, grouped
         self.validation_share, self.split_seed = validation_share, split_seed
         self.top_annotators, self.balanced = top_annotators, balanced
-        self.whole = False
-        """Set by a module that takes all the records in one step."""
-        self.repeats = 1
-        """Set by a module that takes several training steps on each batch."""
         self.as_format_1 = False
         """Set to resume a run that began in format 1, which chose other validation rows."""
-        self._as_read: dict[bool, tuple[Feedback, bool, int]] = {}
-
-    def setup(self, stage: str | None = None) -> None:
-        if not hasattr(self, "feedback"):
-            module = self.trainer.lightning_module if self.trainer else None
-            self.view = self.as_read(getattr(module, "responses_only", False))
-
-    def as_read(self, responses_only: bool) -> tuple[Feedback, bool, int]:
-        """The `view` that a module starts from; the argument is `read_feedback`'s."""
-        if responses_only not in self._as_read:
-            self._read(responses_only)
-            self._as_read[responses_only] = (self.feedback, False, 1)
-        return self._as_read[responses_only]
-
-    def _read(self, responses_only: bool) -> None:
-        if self.path is not None:
-            feedback = read_feedback(self.path, self.columns, axes=self.axes, responses_only=responses_only)
-        elif self.simulation is not None:
-            feedback = simulate(self.simulation).feedback.noting("The annotators are simulated.")
-        else:
-            raise InputError("no data: pass --data.path FILE_OR_FOLDER")
-        feedback = assign_splits(feedback, self.validation_share, self.split_seed, self.as_format_1)
-        if self.top_annotators or self.balanced:
-            feedback = top_annotators(feedback, self.top_annotators, self.balanced, self.split_seed)
-        self.feedback = feedback.compact()
-        for note in feedback.notes:
-            logger.info(note)
-        for split in (VALIDATION, TEST):
-            # Where a whole split repeats training rows, that is meant; its metrics then say so.
-            if (repeated := self.repeating_training(split)).sum() < (self.feedback.split == split).sum():
-                self.leave_out(repeated, f"they are {SPLIT_NAMES[split]} rows that repeat a training record")
-        if feedback.kind == "ratings":
-            self.leave_out(np.isnan(self.feedback.values).all(axis=1), "they rate no axis")
+        self._tables: dict[bool, Feedback] = {}
+        self._splits: dict[bool, Feedback] = {}
 
     @property
-    def view(self) -> tuple[Feedback, bool, int]:
-        """All that a module may change. Each starts from `as_read`, so several can share one DataModule."""
-        return self.feedback, self.whole, self.repeats
+    def feedback(self) -> Feedback:
+        return self.split(responses_only=False)
 
-    @view.setter
-    def view(self, view: tuple[Feedback, bool, int]) -> None:
-        self.feedback, self.whole, self.repeats = view
+    def setup(self, stage: str | None = None) -> None:
+        if self.trainer is None:  # otherwise the module says how to read
+            self.split(responses_only=False)
 
-    def leave_out(self, records: np.ndarray, reason: str) -> None:
-        """Drop the records in a mask [records], and say so. Texts and annotators keep their numbers."""
-        if records.any():
-            note = f"Left out {records.sum():,} records: {reason}."
-            self.feedback = self.feedback.select(~records).noting(note)
-            logger.info(note)
-        if not self.has(TRAIN):
-            raise InputError(f"{self.feedback.source}: no training record is left: {reason}")
+    def table(self, responses_only: bool) -> Feedback:
+        """Every row, as read; the argument is `read_feedback`'s."""
+        if responses_only not in self._tables:
+            if self.path is not None:
+                table = read_feedback(self.path, self.columns, axes=self.axes, responses_only=responses_only)
+            elif self.simulation is not None:
+                table = simulate(self.simulation).feedback.noting("The annotators are simulated.")
+            else:
+                raise InputError("no data: pass --data.path FILE_OR_FOLDER")
+            self._tables[responses_only] = table
+        return self._tables[responses_only]
 
-    def repeating_training(self, split: int) -> np.ndarray:
-        """A split's records whose annotator judged the same texts in training: [records]."""
-        own = self.feedback.split == split
-        if not own.any() or not self.feedback.items.size:
-            return np.zeros_like(own)
-        return own & np.isin(record_keys(self.feedback), trained_keys(self.feedback.part(TRAIN)))
-
-    def has(self, split: int) -> bool:
-        return bool((self.feedback.split == split).any())
+    def split(self, responses_only: bool) -> Feedback:
+        """The `table`, with each record that can be used in a split."""
+        if responses_only not in self._splits:
+            table = self.table(responses_only)
+            feedback = assign_splits(table, self.validation_share, self.split_seed, self.as_format_1)
+            if self.top_annotators or self.balanced:
+                feedback = top_annotators(feedback, self.top_annotators, self.balanced, self.split_seed)
+            feedback = feedback.compact()
+            for note in feedback.notes:
+                logger.info(note)
+            for split in (VALIDATION, TEST):
+                # Where a whole split repeats training rows, that is meant; its metrics then say so.
+                if (repeated := repeating_training(feedback, split)).sum() < (feedback.split == split).sum():
+                    reason = f"they are {SPLIT_NAMES[split]} rows that repeat a training record"
+                    feedback = leave_out(feedback, repeated, reason)
+            if feedback.kind == "ratings":
+                feedback = leave_out(feedback, np.isnan(feedback.values).all(axis=1), "they rate no axis")
+            self._splits[responses_only] = feedback
+        return self._splits[responses_only]
 
     def state_dict(self) -> dict[str, Any]:
-        training = self.feedback.part(TRAIN).compact()
-        digest = xxhash.xxh3_128()
-        for text in (*training.prompts, *training.responses, *training.annotators):
-            digest.update(repr(text).encode())
-        for column in (training.items, training.annotator, training.values):
-            digest.update(column.tobytes())
-        return {"training_data": digest.hexdigest()}
+        return {"training_data": training_digest(self._batching.feedback)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict != self.state_dict():
-            raise InputError(f"cannot resume: the training rows of {self.feedback.source} have changed")
+        if (self.trainer is None or self.trainer.state.fn == "fit") and state_dict != self.state_dict():
+            raise InputError(
+                f"cannot resume: the training rows of {self._batching.feedback.source} have changed"
+            )
 
-    def train_dataloader(self) -> BatchLoader:
-        return self._loader(TRAIN, run_seed())
+    def train_dataloader(self) -> BatchLoader | list:
+        return self.loader(self._batching, TRAIN)
 
     def val_dataloader(self) -> BatchLoader | list:
-        return self._loader(VALIDATION, None) if self.has(VALIDATION) else []
+        return self.loader(self._batching, VALIDATION)
 
     def test_dataloader(self) -> BatchLoader | list:
-        return self._loader(TEST, None) if self.has(TEST) else []
+        return self.loader(self._batching, TEST)
 
-    def _loader(self, split: int, seed: int | None) -> BatchLoader:
-        records = np.flatnonzero(self.feedback.split == split)
-        size = len(records) if self.whole else self.batch_size
-        sampler = GroupSampler(self.feedback.select(records), size, seed, self.grouped or seed is None)
-        repeats = self.repeats if split == TRAIN else 1
-        loader = BatchLoader(self.feedback, records, sampler, self.trainer, repeats)
-        if self.trainer:
-            _fit_limits(self.trainer, split, len(loader))
-        return loader
+    def predict_dataloader(self) -> BatchLoader:
+        """Every row of the table, in order."""
+        table = self.table(responses_only=True)
+        return BatchLoader(Batching(table), np.arange(len(table)), self.batch_size, None, False, self.trainer)
+
+    def loader(self, batching: Batching, split: int) -> BatchLoader | list:
+        if not len(records := np.flatnonzero(batching.feedback.split == split)):
+            return []
+        seed, grouped = (run_seed(), self.grouped) if split == TRAIN else (None, True)
+        return BatchLoader(batching, records, self.batch_size, seed, grouped, self.trainer)
+
+    @property
+    def _batching(self) -> Batching:
+        module = self.trainer and self.trainer.lightning_module
+        return getattr(module, "batching", None) or Batching(self.feedback)
 
 
-def _fit_limits(trainer: Trainer, split: int, batches: int) -> None:
-    """Round a share up to one batch, and an interval down to an epoch.
+def leave_out(feedback: Feedback, records: np.ndarray, reason: str) -> Feedback:
+    """Drop the records in a mask [records], and say so. Texts and annotators keep their numbers."""
+    if not records.any():
+        return feedback
+    if (training := feedback.split == TRAIN).any() and records[training].all():
+        raise InputError(f"{feedback.source}: no training record is left: {reason}")
+    logger.info(note := f"Left out {records.sum():,} records: {reason}.")
+    return feedback.select(~records).noting(note)
 
-    Users cannot foresee the number of batches, and Lightning would stop on these: for test rows, at the end.
-    """
-    name = {TRAIN: "limit_train_batches", VALIDATION: "limit_val_batches", TEST: "limit_test_batches"}[split]
-    if 0 < getattr(trainer, name) * batches < 1:
-        setattr(trainer, name, 1)
-    limit, interval = getattr(trainer, name), getattr(trainer, "val_check_interval", 1.0)
-    epoch = min(limit, batches) if isinstance(limit, int) else int(limit * batches)
-    if split == TRAIN and trainer.check_val_every_n_epoch and interval > epoch:
-        trainer.val_check_interval = 1.0
+
+def repeating_training(feedback: Feedback, split: int) -> np.ndarray:
+    """A split's records whose annotator judged the same texts in training: [records]."""
+    own = feedback.split == split
+    if not own.any() or not feedback.items.size:
+        return np.zeros_like(own)
+    return own & np.isin(record_keys(feedback), trained_keys(feedback.part(TRAIN)))
+
+
+def training_digest(feedback: Feedback) -> str:
+    training, digest = feedback.part(TRAIN).compact(), xxhash.xxh3_128()
+    for text in (*training.prompts, *training.responses, *training.annotators):
+        digest.update(repr(text).encode())
+    for column in (training.items, training.annotator, training.values):
+        digest.update(column.tobytes())
+    return digest.hexdigest()

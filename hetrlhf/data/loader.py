@@ -1,7 +1,7 @@
 """The sampler's steps as batches for Lightning."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from lightning import Trainer
@@ -11,11 +11,21 @@ from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback
 
 
+class Batching(NamedTuple):
+    """What a module asks of the DataModule."""
+
+    feedback: Feedback
+    whole: bool = False
+    """Whether all of a split's records come in one step."""
+    repeats: int = 1
+    """How many training steps each batch fills."""
+
+
 class Batch:
     """One rank's records for one step.
 
     Attributes:
-        records: their indices in the DataModule's `feedback`.
+        records: their indices in the `Batching`'s feedback.
         feedback: the records themselves; texts and annotators keep their numbers.
         weight: what each record's loss counts for. It is the same in every step and on every rank, so
             neither grouping nor gradient accumulation changes the objective.
@@ -34,14 +44,18 @@ class BatchLoader:
 
     def __init__(
         self,
-        feedback: Feedback,
+        batching: Batching,
         records: np.ndarray,
-        sampler: GroupSampler,
+        size: int,
+        seed: int | None,
+        grouped: bool,
         trainer: Trainer | None,
-        repeats: int = 1,
     ) -> None:
-        self.repeats = repeats
-        self.feedback, self.records, self.groups, self.trainer = feedback, records, sampler, trainer
+        """With no `seed`, the `records` keep their order and come once."""
+        self.feedback, self.records, self.trainer = batching.feedback, records, trainer
+        self.repeats = 1 if seed is None else batching.repeats
+        size = len(records) if batching.whole else size
+        self.groups = GroupSampler(self.feedback.select(records), size, seed, grouped)
 
     def __len__(self) -> int:
         return self.groups.steps * self.repeats

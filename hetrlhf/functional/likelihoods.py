@@ -1,5 +1,7 @@
 """The likelihood of each kind of feedback, given scores. All losses are per record, unreduced."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import torch
@@ -13,13 +15,21 @@ def log_win_probability(margin: Tensor, link: Link = "logistic") -> Tensor:
     return torch.nn.functional.logsigmoid(margin) if link == "logistic" else torch.special.log_ndtr(margin)
 
 
-def comparison_loss(margin: Tensor, win: Tensor, link: Link = "logistic") -> Tensor:
+def comparison_loss(
+    margin: Tensor, win: Tensor, link: Link | Callable[[Tensor], Tensor] = "logistic"
+) -> Tensor:
     """Negative log likelihood of comparisons (Alg 1).
 
     `margin` [...] is the first response's score less the second's, and `win` [...] is the first's
-    share of the win: a tie is 0.5, half a win each way.
+    share of the win: a tie is 0.5, half a win each way. `link` may be a function like the one above.
     """
-    return -win * log_win_probability(margin, link) - (1 - win) * log_win_probability(-margin, link)
+    log_chance = link if callable(link) else partial(log_win_probability, link=link)
+    return -win * log_chance(margin) - (1 - win) * log_chance(-margin)
+
+
+def flattening(variance: Tensor) -> Tensor:
+    """E sigmoid(x) is about sigmoid(mean * this) for a normal x (MacKay 1992): [...] -> [...]."""
+    return (1 + variance * torch.pi / 8).rsqrt()
 
 
 def ranking_loss(scores: Tensor, ranks: Tensor) -> Tensor:

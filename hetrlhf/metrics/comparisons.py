@@ -22,7 +22,7 @@ class ComparisonMetrics(Metric):
 
     full_state_update = False
     by_annotator: Tensor  # [annotators + 1, 3]: records, correct, log loss; the last row is anonymous
-    by_bin: Tensor  # [annotators + 1, BINS]: confidence less correctness
+    by_bin: Tensor  # [annotators + 1, BINS, 3]: records, confidence, correct
     by_prompt: Tensor  # [prompts, 2]: records, correct
 
     def __init__(self, annotators: list[str], prompts: int, itemised: bool = True, **options: Any) -> None:
@@ -31,7 +31,7 @@ class ComparisonMetrics(Metric):
         rows = len(annotators) + 1
         for name, shape in {
             "by_annotator": (rows, 3),
-            "by_bin": (rows, BINS),
+            "by_bin": (rows, BINS, 3),
             "by_prompt": (prompts, 2),
         }.items():
             self.add_state(name, torch.zeros(shape, dtype=torch.float64), dist_reduce_fx="sum")
@@ -39,19 +39,18 @@ class ComparisonMetrics(Metric):
     def update(self, probability: Tensor, win: Tensor, annotator: Tensor, prompt: Tensor) -> None:
         """All [records]: the predicted and the observed win of the first response, and two indices."""
         probability, win = probability.double(), win.double()
-        correct = 0.5 + (probability - 0.5).sign() * (win - 0.5)
-        loss = torch.nn.functional.binary_cross_entropy(
-            probability.clamp(1e-7, 1 - 1e-7), win, reduction="none"
-        )
+        correct, loss = correctness(probability - 0.5, win), log_losses(probability, win)
         confidence = torch.maximum(probability, 1 - probability)
         level = ((confidence - 0.5) * 2 * BINS).long().clamp(max=BINS - 1)
         sums = torch.stack([torch.ones_like(loss), correct, loss], dim=-1)
         self.by_annotator.index_put_((annotator,), sums, accumulate=True)
-        self.by_bin.index_put_((annotator, level), confidence - correct, accumulate=True)
+        self.by_bin.index_put_(
+            (annotator, level), torch.stack([sums[:, 0], confidence, correct], -1), accumulate=True
+        )
         self.by_prompt.index_put_((prompt,), sums[:, :2], accumulate=True)
 
     def compute(self) -> dict[str, Any]:
-        sums, gaps = self.by_annotator.cpu(), self.by_bin.cpu()
+        sums, gaps = self.by_annotator.cpu(), self.by_bin[..., 1:].diff()[..., 0].cpu()
         judged = sums[:-1, 0].nonzero()[:, 0]
         each = _metrics(sums[judged], gaps[judged])
         enough = each[:, 0] >= FEWEST_RECORDS
@@ -65,6 +64,24 @@ class ComparisonMetrics(Metric):
             names = (self.annotators[row] for row in judged.tolist())
             results["annotators"] = dict(zip(names, map(_named, each.tolist()), strict=True))
         return results
+
+    def calibration(self) -> list[dict[str, float]]:
+        """The bins of `calibration_error` that hold any comparison."""
+        return [
+            {"confidence": confidence / records, "accuracy": correct / records, "comparisons": int(records)}
+            for records, confidence, correct in self.by_bin.sum(0).tolist()
+            if records
+        ]
+
+
+def correctness(margin: Tensor, win: Tensor) -> Tensor:
+    """1 where the margin has the winner's sign, 0 where it has the other, and a half in a tie: [...] each."""
+    return (1 + margin.sign() * (win - 0.5).sign()) / 2
+
+
+def log_losses(probability: Tensor, win: Tensor) -> Tensor:
+    """[...] twice -> [...], in nats."""
+    return torch.nn.functional.binary_cross_entropy(probability.clamp(1e-7, 1 - 1e-7), win, reduction="none")
 
 
 def accuracy_interval(*groupings: Tensor) -> list[float]:

@@ -9,7 +9,8 @@ from torchmetrics import Metric
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.metrics.comparisons import ComparisonMetrics
 from hetrlhf.metrics.ratings import RatingMetrics
-from hetrlhf.models.head import Head, Representation
+from hetrlhf.models.head import Head
+from hetrlhf.models.representation import Representation
 
 
 def metric_for(feedback: Feedback, **options: Any) -> Metric:

@@ -1,6 +1,7 @@
 """A head for each rated axis (Experiment 2)."""
 
-from typing import Any
+from functools import partial
+from typing import Self
 
 import numpy as np
 import torch
@@ -8,11 +9,16 @@ from torch import Tensor, nn
 
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.functional.likelihoods import rating_loss
-from hetrlhf.models.head import Head, Representation
-from hetrlhf.models.linear_head import scaled_features, with_population
+from hetrlhf.models.head import BasisHead, with_population
+from hetrlhf.models.laplace import Observations
+from hetrlhf.models.likelihood import SquaredError
+from hetrlhf.models.linear_head import scaled_features
+from hetrlhf.models.pairs import Pairs
+from hetrlhf.models.representation import Representation
+from hetrlhf.models.scorer import Scorer, linear_scores
 
 
-class AxesHead(Head):
+class AxesHead(BasisHead):
     """Predicts each axis in its own units, and learns in standard deviations, so that axes count alike."""
 
     kind = "axes"
@@ -25,9 +31,6 @@ class AxesHead(Head):
         self.register_buffer("centre", torch.zeros(members))
         self.register_buffer("spread", torch.ones(members))
 
-    def settings(self) -> dict[str, Any]:
-        return {"width": self.own.shape[1] - 1, "members": len(self.own)}
-
     def take_units(self, ratings: np.ndarray) -> None:
         """Set each axis's units from training `ratings` [records, axes]."""
         spread = np.nanstd(ratings, axis=0)
@@ -39,16 +42,20 @@ class AxesHead(Head):
 
     def weights(self) -> Tensor:
         intercept = nn.functional.pad(self.centre[:, None], (self.own.shape[1] - 1, 0))
-        shares = torch.full_like(self.centre, 1 / len(self.own))
-        return with_population(self.own * self.spread[:, None] + intercept, shares)
+        return with_population(self.own * self.spread[:, None] + intercept)
 
-    def loss(self, representation: Representation, item: Tensor, ratings: Tensor) -> Tensor:
-        """[records], [records, axes] -> [records]."""
-        return rating_loss(self.all_members(representation)[item] / self.spread, ratings / self.spread)
+    def penalty(self) -> Tensor:
+        return torch.zeros(())
+
+    def loss(self, representation: Representation, feedback: Feedback, member: Tensor) -> Tensor:
+        predicted = self.all_members(representation)[torch.from_numpy(feedback.items[:, 0])]
+        return rating_loss(
+            predicted / self.spread, torch.from_numpy(feedback.values).to(predicted) / self.spread
+        )
 
     @torch.no_grad()
-    def solve(self, representation: Representation, feedback: Feedback) -> None:
-        """Ridge regression for each axis on fixed features."""
+    def fit(self, representation: Representation, feedback: Feedback, member: Tensor) -> Self:
+        """Ridge regression for each axis."""
         features = scaled_features(representation).double()
         item = torch.from_numpy(feedback.items[:, 0])
         for axis, ratings in enumerate(((torch.from_numpy(feedback.values) - self.centre) / self.spread).T):
@@ -57,6 +64,23 @@ class AxesHead(Head):
                 # One row a text, so that leaving a row out leaves out every rating of that text.
                 texts, text = item[rated].unique(return_inverse=True)
                 self.own[axis] = _ridge(features[texts], text.bincount(ratings[rated]) / text.bincount())
+        return self
+
+    def observations(
+        self, representation: Representation, feedback: Feedback, member: Tensor
+    ) -> Observations:
+        """A rating compares a text with the mean training text.
+
+        Its noise is taken to be the axis's whole variance, which a wide head's residuals would understate.
+        """
+        ratings = torch.from_numpy(feedback.values - np.nanmean(feedback.values, axis=0))
+        record, axis = (~ratings.isnan()).nonzero().T
+        variance, item = ratings.square().nanmean(0), torch.from_numpy(feedback.items)[record]
+        precision, items = 1 / variance.where(variance > 0, 1), nn.functional.pad(item, (0, 1), value=-1)
+        basis = nn.functional.pad(self.gradients(representation, axis[:1])[:, 0], (0, 0, 0, 1))
+        scorer = Scorer(partial(linear_scores, basis), SquaredError(), basis)
+        pairs = Pairs(items, ratings[record, axis], axis, precision[axis])
+        return Observations(scorer, self.weights().detach()[:-1], pairs, precision)
 
 
 def _ridge(features: Tensor, targets: Tensor) -> Tensor:

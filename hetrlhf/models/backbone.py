@@ -16,8 +16,8 @@ from tqdm.auto import tqdm
 from hetrlhf.feedback.identity import Keys
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.config import BackboneConfig
-from hetrlhf.models.head import Representation
 from hetrlhf.models.overlap import word_overlap
+from hetrlhf.models.representation import Representation
 from hetrlhf.runtime import pretrained, verify
 from hetrlhf.runtime.cache import StateCache
 from hetrlhf.runtime.packed_model import Job, PackedModel, fastest_dtype

@@ -1,14 +1,16 @@
 """The paper's plain heads (Alg 1): a weight vector for each member on a common representation."""
 
-from typing import Any
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.functional.likelihoods import Link
-from hetrlhf.models.head import Head, Representation
-from hetrlhf.models.objective import minimise, preference_loss
+from hetrlhf.models.descent import minimise
+from hetrlhf.models.head import BasisHead, with_population
+from hetrlhf.models.likelihood import Likelihood
+from hetrlhf.models.representation import Representation
 
 _INITIAL_SCALE = 0.02  # not zero, or the first step would send the backbone no gradient
 
@@ -28,12 +30,7 @@ def within_ball(vectors: Tensor, bound: float | None) -> Tensor:
     return vectors * torch.sinc(torch.linalg.vector_norm(vectors, dim=-1, keepdim=True) / (bound * torch.pi))
 
 
-def with_population(weights: Tensor, shares: Tensor) -> Tensor:
-    """Append the members' mean, weighted by `shares` [members]: [members, k] -> [members + 1, k]."""
-    return torch.cat([weights, (shares @ weights)[None]])
-
-
-class LinearHead(Head):
+class LinearHead(BasisHead):
     """theta_i . psi, where psi is the features or a learned projection of them.
 
     Args:
@@ -58,17 +55,12 @@ class LinearHead(Head):
         tied: bool = False,
     ) -> None:
         super().__init__()
-        self.width, self.members, self.bound, self.link, self.ridge = width, members, bound, link, ridge
+        self.bound, self.likelihood, self.ridge = bound, Likelihood(link), ridge
         size = projection or width
         self.own = nn.Parameter(torch.randn(members, size) * (0.1 if projection else _INITIAL_SCALE))
         self.common = nn.Parameter(torch.eye(size)[0] if projection else torch.zeros(size)) if tied else None
         scale = _INITIAL_SCALE if tied else 1.0
         self.projection = nn.Parameter(torch.randn(width, size) * scale) if projection else None
-
-    def settings(self) -> dict[str, Any]:
-        plain = {name: getattr(self, name) for name in ("width", "members", "bound", "link", "ridge")}
-        projection = None if self.projection is None else self.projection.shape[1]
-        return plain | {"projection": projection, "tied": self.common is not None}
 
     def basis(self, representation: Representation) -> Tensor:
         features = scaled_features(representation)
@@ -76,19 +68,14 @@ class LinearHead(Head):
 
     def weights(self) -> Tensor:
         weights = within_ball(self.own if self.common is None else self.own + self.common, self.bound)
-        return with_population(weights, weights.new_full((self.members,), 1 / self.members))
+        return with_population(weights)
 
     def penalty(self) -> Tensor:
-        squares = sum((parameter.square().sum() for parameter in self.parameters()), self.own.new_zeros(()))
-        deviations = 0 if self.common is None else self.own.square().sum()
-        return (self.ridge * squares + deviations) / 2
+        return self.ridge * super().penalty() + (0 if self.common is None else self.own.square().sum() / 2)
 
-    def solve(self, representation: Representation, feedback: Feedback, member: Tensor) -> None:
-        """Penalised maximum likelihood on fixed features; `member` [records] gave each record."""
-        items, values = torch.from_numpy(feedback.items), torch.from_numpy(feedback.values).float()
-
-        def objective() -> Tensor:
-            scores = self(representation, items, member[:, None])
-            return preference_loss(feedback.kind, scores, values, self.link).sum() + self.penalty()
-
-        minimise(objective, self.parameters(), iterations=300)
+    def fit(self, representation: Representation, feedback: Feedback, member: Tensor) -> Self:
+        """Penalised maximum likelihood."""
+        minimise(
+            lambda: self.loss(representation, feedback, member).sum() + self.penalty(), self.parameters(), 300
+        )
+        return self

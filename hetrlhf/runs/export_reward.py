@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from hetrlhf.errors import InputError
 from hetrlhf.models.axes_head import AxesHead
-from hetrlhf.models.head import Head, Representation
+from hetrlhf.models.head import Head
 from hetrlhf.models.linear_head import LinearHead
+from hetrlhf.models.representation import Representation
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.runs.export_text import chat_template, write_card
 
@@ -40,7 +41,7 @@ def require_expressible(manifest: dict[str, Any]) -> None:
     """A stock decoder classifier is a linear function of the last token's state, and nothing else."""
     head, obstacles = manifest["head"], {}
     if head["settings"].get("source", head)["kind"] not in (LinearHead.kind, AxesHead.kind):
-        reason = "its Bayesian head reads length, word overlap, kernel features and an effect for each text"
+        reason = "its head is not linear in the features, as the Bayesian one is not"
         obstacles[reason] = "--model.estimator plain"
     if manifest["backbone"]["pooling"] != "last":
         obstacles["it averages over the response's tokens"] = (

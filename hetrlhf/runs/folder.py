@@ -10,6 +10,7 @@ from hetrlhf.errors import InputError
 from hetrlhf.files import atomic, require_unused
 from hetrlhf.models.policy import Policy
 from hetrlhf.models.reward import RewardModel
+from hetrlhf.models.storable import NotImported
 from hetrlhf.runs.manifest import (
     MODEL_FOLDER,
     TRUST_VARIABLE,
@@ -53,6 +54,8 @@ def load(
     read = read_policy if manifest["type"] == "policy" else read_reward
     try:
         model = read(manifest, Path(run) / MODEL_FOLDER, trusted)
+    except NotImported as error:
+        raise NotImported(f"{run}: {error}") from None
     except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
         raise InputError(f"{run}: the run folder is damaged: {' '.join(str(error).split()):.300}") from None
     (model if isinstance(model, Policy) else model.backbone).place(precision, device)

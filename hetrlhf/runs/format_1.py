@@ -1,36 +1,36 @@
 """Migrating a reward run of format 1, so that it scores as it did."""
 
+from pathlib import Path
 from typing import Any
 
-import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
+from hetrlhf.models.head import with_population
 
-def migrated(
-    manifest: dict[str, Any], tensors: dict[str, Tensor]
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
+Tensors = dict[str, Tensor]
+
+
+def migrated(manifest: dict[str, Any], tensors: Tensors, folder: Path) -> tuple[dict[str, Any], Tensors]:
     """The manifest and the head's tensors, in the present format."""
     backbone = manifest["backbone"] | {"prefix": "", "as_format_1": True}
-    head, tensors = _head(manifest["head"], tensors, "head.")
-    return manifest | {"backbone": backbone, "head": head}, tensors
+    if (file := folder / "curvature.safetensors").exists():
+        laplace = load_file(file)
+        # A centre that had not settled came with a slack, in standard errors, to add to each radius.
+        scale = (1 + laplace.pop("slack") / 2) ** -2
+        laplace |= {"values": laplace["values"] * scale[:, None], "ridge": laplace["ridge"] * scale}
+        tensors |= {f"laplace.{name}": tensor for name, tensor in laplace.items()}
+    if not tensors["mean_basis"].any():  # it was never summarised
+        del tensors["mean_basis"]
+    return manifest | {"backbone": backbone, "head": _head(manifest["head"], tensors, "head.")}, tensors
 
 
-def _head(
-    head: dict[str, Any], tensors: dict[str, Tensor], at: str
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    settings, tensors = dict(head["settings"]), dict(tensors)
+def _head(head: dict[str, Any], tensors: Tensors, at: str) -> dict[str, Any]:
+    settings = head["settings"]
     if head["kind"] == "clustered":
-        settings["source"], tensors = _head(settings["source"], tensors, f"{at}source.")
+        settings = {"source": _head(settings["source"], tensors, f"{at}source.")}
+        tensors[f"{at}table"] = with_population(tensors.pop(f"{at}own"), tensors[f"{at}shares"])
     elif head["kind"] == "bayesian":  # it knows its texts letter for letter, and kept no posterior draws
-        settings |= {"responses": None, "draws": 0}
-        keys, (features, columns) = tensors.pop(f"{at}keys"), tensors[f"{at}slopes"].shape
-        added = {
-            "known.keys": keys,
-            "known.response_keys": keys[:0],
-            "known.response_texts": keys[:0],
-            "slope_errors": torch.zeros(0, features, columns),
-            "population_errors": torch.zeros(0, columns),
-            "unexplained": torch.zeros(()),
-        }
-        tensors |= {at + name: tensor for name, tensor in added.items()}
-    return head | {"settings": settings}, tensors
+        settings = {"width": settings["features"]["width"], "members": settings["members"], "verbatim": True}
+        tensors[f"{at}known.keys"] = tensors.pop(f"{at}keys")
+    return head | {"settings": settings}

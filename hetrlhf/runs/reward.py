@@ -1,62 +1,77 @@
-"""A reward model's part of the run folder."""
+"""A reward model as JSON values and tensors: its part of the run folder, and of a checkpoint."""
 
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from hetrlhf.models import axes_head, bayesian, linear_head, peers  # noqa: F401 (the kinds of head that we ship)
 from hetrlhf.models.backbone import Backbone, BackboneConfig
 from hetrlhf.models.config import Format1Backbone
-from hetrlhf.models.evidence import Curvature
+from hetrlhf.models.laplace import Laplace
+from hetrlhf.models.representation import Representation
 from hetrlhf.models.reward import RewardModel
+from hetrlhf.models.storable import described, rebuilt
 from hetrlhf.runs import format_1
-from hetrlhf.runs.heads import build_head
 from hetrlhf.runs.manifest import BACKBONE_FOLDER
-from hetrlhf.runs.trained import read_trained, write_trained
 
 _HEAD = "head.safetensors"
-_CURVATURE = "curvature.safetensors"
 _MEMBERSHIP = ("member_kind", "members", "annotators", "clusters")
+_SUMMARIES = {"laplace": Laplace, "sample": Representation}
 # Settings that shape the scores. The others are about the machine, so the folder has no say in them.
 _BACKBONE_SETTINGS = ("frozen", "max_length", "pooling", "read_prompt", "prefix", "as_format_1")
 
 
+def packed(model: RewardModel) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """All but the backbone."""
+    head = model.head
+    tensors = head.state_dict(prefix="head.") | {"mean_basis": head.mean_basis}
+    tensors["trained"] = None if model.trained is None else torch.from_numpy(model.trained)
+    for name in _SUMMARIES:
+        tensors |= {f"{name}.{key}": own for key, own in getattr(getattr(head, name), "__dict__", {}).items()}
+    about = {"head": described(head)} | {name: getattr(model, name) for name in _MEMBERSHIP}
+    return about, {name: own.cpu().contiguous().clone() for name, own in tensors.items() if own is not None}
+
+
+def unpacked(backbone: Backbone, about: dict[str, Any], tensors: dict[str, Tensor]) -> RewardModel:
+    def under(part: str) -> dict[str, Tensor]:
+        return {
+            name.partition(".")[2]: own.cpu() for name, own in tensors.items() if name.startswith(f"{part}.")
+        }
+
+    head = rebuilt(about["head"]).take_tensors(under("head")).eval()
+    head.mean_basis = tensors["mean_basis"].cpu() if "mean_basis" in tensors else None
+    for name, summary in _SUMMARIES.items():
+        setattr(head, name, summary(**under(name)) if under(name) else None)
+    if head.count != len(about["members"]):
+        raise ValueError(f"its head has {head.count} members, and it names {len(about['members'])}")
+    model = RewardModel(backbone, head, **{name: about[name] for name in _MEMBERSHIP})
+    model.trained = tensors["trained"].cpu().numpy() if "trained" in tensors else None
+    return model
+
+
 def write_reward(model: RewardModel, folder: Path) -> dict[str, Any]:
     """Write the weights, and return the manifest's entries."""
-    tensors = {name: each.detach().cpu().contiguous().clone() for name, each in _own_tensors(model).items()}
+    about, tensors = packed(model)
     model.backbone.save(folder / BACKBONE_FOLDER)
     save_file(tensors, folder / _HEAD)
-    if model.curvature is not None:
-        save_file(vars(model.curvature), folder / _CURVATURE)
-    write_trained(model.trained, folder)
     return {
         "type": "reward",
         "base_model": model.backbone.config.name,
         "base_revision": model.backbone.revision,
         "backbone": {name: getattr(model.backbone.config, name) for name in _BACKBONE_SETTINGS},
-        "head": {"kind": model.head.kind, "settings": model.head.settings()},
-    } | {name: getattr(model, name) for name in _MEMBERSHIP}
+    } | about
 
 
 def read_reward(manifest: dict[str, Any], folder: Path, trusted: bool) -> RewardModel:
     tensors = load_file(folder / _HEAD)
     if manifest["format_version"] == 1:
-        manifest, tensors = format_1.migrated(manifest, tensors)
-    head = build_head(**manifest["head"])
+        manifest, tensors = format_1.migrated(manifest, tensors, folder)
+    rebuilt(manifest["head"])  # a class that is missing is named before the backbone loads
     settings = {name: manifest["backbone"][name] for name in _BACKBONE_SETTINGS}
     config = Format1Backbone if settings.pop("as_format_1") else BackboneConfig
     backbone = Backbone(config(str(folder / BACKBONE_FOLDER), trust_remote_code=trusted, **settings))
     backbone.config.name, backbone.revision = manifest["base_model"], manifest.get("base_revision")
-    model = RewardModel(backbone, head, **{name: manifest[name] for name in _MEMBERSHIP})
-    if missing := sorted(tensors.keys() ^ _own_tensors(model).keys()):
-        raise ValueError(f"{_HEAD} does not hold this head's weights: see {missing[0]}")
-    model.load_state_dict(tensors, strict=False)
-    model.trained = read_trained(folder)
-    if (folder / _CURVATURE).exists():
-        model.curvature = Curvature(**load_file(folder / _CURVATURE))
-    return model
-
-
-def _own_tensors(model: RewardModel) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in model.state_dict().items() if not name.startswith("backbone.")}
+    return unpacked(backbone, manifest, tensors)

@@ -9,7 +9,7 @@ from lightning.pytorch.strategies import Strategy
 
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.backbone import Backbone, describe
-from hetrlhf.models.head import Representation
+from hetrlhf.models.representation import Representation
 from hetrlhf.runtime.packed_model import PackedModel
 from hetrlhf.runtime.packing import encoded_length
 from hetrlhf.runtime.tokens import Tokens

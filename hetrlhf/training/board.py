@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from lightning import LightningModule, Trainer
+from lightning import LightningModule
 from torch import Tensor
+from torchmetrics import MeanMetric, Metric, SumMetric
 
 from hetrlhf.feedback.records import Prompt
 from hetrlhf.models.reward import RewardModel
-from hetrlhf.training.ranks import from_all_ranks
 from hetrlhf.training.reporting import MOST_ANNOTATOR_CURVES
 
 _SHOWN_TEXTS = 4
@@ -18,25 +18,20 @@ _SHOWN_PROMPT = 400
 
 
 class Tally:
-    """Sums and counts by name."""
+    """Means by name, over batches and ranks. Every rank must add the same names."""
 
-    def __init__(self) -> None:
-        self.records = 0
-        self._sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+    def __init__(self, device: torch.device) -> None:
+        self._records = SumMetric().to(device)
+        self._means: dict[str, Metric] = defaultdict(lambda: MeanMetric(nan_strategy=torch.nan).to(device))
 
-    def add(self, metrics: Mapping[str, Tensor], records: int = 0) -> None:
-        self.records += records
+    def add(self, metrics: Mapping[str, Tensor], records: int = 0, counts: bool = True) -> None:
+        self._records.update(records * counts)
         for name, values in metrics.items():
-            self._sums[name] += torch.tensor([values.sum().item(), values.numel()])
+            self._means[name].update(values.to(self._records.device), float(counts))
 
-    def means(self, trainer: Trainer) -> dict[str, Any]:
-        """Over all ranks; each must call it."""
-        whole = Tally()
-        for records, sums in from_all_ranks(trainer, [(self.records, dict(self._sums))]):
-            whole.records += records
-            for name, pair in sums.items():
-                whole._sums[name] += pair
-        return {"records": whole.records} | {name: float(s / n) for name, (s, n) in whole._sums.items()}
+    def means(self) -> dict[str, Any]:
+        means = {name: float(mean.compute()) for name, mean in self._means.items()}
+        return {"records": int(self._records.compute())} | means
 
 
 def reward_metrics(reward: RewardModel, means: Tensor) -> dict[str, float]:

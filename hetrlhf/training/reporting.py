@@ -31,7 +31,8 @@ def log_clustering(module: LightningModule, history: Tensor, clusters: int) -> N
     """Cluster sizes and reassignments against the EM round; `history` is [rounds, annotators]."""
     for index, labels in enumerate(history):
         sizes = {
-            f"clusters/size_{c}": float(size) for c, size in enumerate(labels.bincount(minlength=clusters))
+            f"clusters/size_{c}": float(size)
+            for c, size in enumerate(labels[labels >= 0].bincount(minlength=clusters))
         }
         moved = (labels != history[index - 1]).sum() if index else len(labels)
         for logger in module.loggers:

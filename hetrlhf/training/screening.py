@@ -1,15 +1,28 @@
 """What tokenising did to the records."""
 
+import logging
+
 import numpy as np
 
-from hetrlhf.feedback.records import PADDING, Feedback
-from hetrlhf.runtime.tokens import Tokens
+from hetrlhf.data.datamodule import leave_out
+from hetrlhf.feedback.records import PADDING, TRAIN, Feedback
+from hetrlhf.runtime.tokens import truncated_records
+from hetrlhf.training.bank import TokenBank
+
+logger = logging.getLogger(__name__)
 
 
-def identical_as_encoded(feedback: Feedback, tokens: list[Tokens]) -> np.ndarray:
-    """Preference records whose responses all have the same tokens, and so teach nothing: [records]."""
-    if feedback.kind not in ("comparisons", "rankings", "opinions"):
-        return np.zeros(len(feedback), bool)
+def screened(feedback: Feedback, bank: TokenBank) -> tuple[Feedback, dict[str, int]]:
+    """Leave out the training records whose responses all have the same tokens, and count the rest."""
+    if truncated := truncated_records(feedback.part(TRAIN), bank.tokens):
+        logger.info(f"{truncated:,} training records are cut to {bank.backbone.text.longest:,} tokens.")
+    identical = (feedback.split == TRAIN) & (feedback.kind in ("comparisons", "rankings", "opinions"))
     distinct: dict[bytes, int] = {}
-    encoded = np.array([distinct.setdefault(item.response, len(distinct)) for item in tokens])[feedback.items]
-    return ((encoded == encoded[:, :1]) | (feedback.items == PADDING)).all(axis=1)
+    encoded = np.array([distinct.setdefault(item.response, len(distinct)) for item in bank.tokens])[
+        feedback.items
+    ]
+    identical &= ((encoded == encoded[:, :1]) | (feedback.items == PADDING)).all(axis=1)
+    feedback = leave_out(feedback, identical, "their responses are the same once tokenised and cut to length")
+    training = feedback.part(TRAIN)
+    counts = {"train_records": len(training), "train_tokens": bank.encoded_length(training)}
+    return feedback, counts | {"truncated": truncated, "dropped": int(identical.sum())}

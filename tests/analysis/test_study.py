@@ -13,6 +13,7 @@ from hetrlhf.errors import InputError
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.models.bayesian.baselines import independent, length_only
 from hetrlhf.models.bayesian.fit import Training
+from hetrlhf.models.likelihood import Likelihood
 from tests.populations import population, represent
 
 
@@ -77,10 +78,10 @@ def test_one_steady_contrarian_is_disagreement_and_is_not_random():
 def test_unrelated_annotators_with_many_labels_are_learned_by_the_independent_heads():
     simulated, representation = population(clusters=0, annotators=4, labels=200, rank=8, responses=12)
     training = Training(representation, simulated.feedback)
-    scores = independent(training).all_members(representation).numpy()
+    scores = independent(training, Likelihood()).all_members(representation).numpy()
     truth = simulated.true_rewards(simulated.feedback.responses)
     assert np.corrcoef(scores.T, truth.T).diagonal(4).min() > 0.9
-    by_length = length_only(training).all_members(representation)[:, 0]
+    by_length = length_only(training, Likelihood()).all_members(representation)[:, 0]
     assert abs(stats.spearmanr(by_length, representation.length).statistic) == pytest.approx(1)
 
 

@@ -68,7 +68,7 @@ def run(request, out, tmp_path_factory):
     else:
         torch.manual_seed(0)
         head = LinearHead(best.backbone.width, 16, projection=3, ridge=0.01)
-        head.solve(representation, feedback, torch.from_numpy(feedback.annotator))
+        head.fit(representation, feedback, torch.from_numpy(feedback.annotator))
     places = {name: at for at, name in enumerate(feedback.annotators)}
     model = RewardModel(best.backbone, head, "annotator", feedback.annotators, places, best.clusters)
     model.summarise(representation, feedback)

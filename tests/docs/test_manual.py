@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import hetrlhf
 from hetrlhf.cli.main import COMMANDS, main
 from hetrlhf.runtime import pretrained
 
@@ -22,9 +23,9 @@ def commands(page):
     return [shlex.split(line, comments=True) for line in "".join(blocks).replace("\\\n", "").splitlines()]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
-def test_the_commands_run_as_written(page, tiny_model, tmp_path, monkeypatch):
-    """Small random models stand in for those on the hub, and training stops after two steps."""
+@pytest.fixture
+def stand_ins(tiny_model, tmp_path, monkeypatch):
+    """Small random models stand in for those on the hub."""
     stand_ins = {
         "HuggingFaceTB/SmolLM2-135M": tiny_model(language_head=True),
         "sentence-transformers/all-MiniLM-L6-v2": tiny_model("bert"),
@@ -34,6 +35,11 @@ def test_the_commands_run_as_written(page, tiny_model, tmp_path, monkeypatch):
         pretrained, "load_pretrained", lambda name, *a, **k: load(stand_ins.get(name, name), *a, **k)
     )
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+def test_the_commands_run_as_written(page, stand_ins):
+    """Training stops after two steps."""
     written = []
     for program, *arguments in commands(page):
         if program.endswith("python"):
@@ -45,6 +51,39 @@ def test_the_commands_run_as_written(page, tiny_model, tmp_path, monkeypatch):
             written += [path for flag, path in pairwise(arguments) if flag == "--out"]
     assert len(written) >= 3 and all(Path(path).exists() for path in written)
     assert json.loads(Path("result/results.json").read_text())["heterogeneous"]
+
+
+def test_a_new_head_likelihood_and_rule_go_through_fit_compare_adapt_and_ppo(stand_ins):
+    runpy.run_path(str(ROOT / "examples/simulated_votes.py"))
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/write-your-own.md").read_text(), re.DOTALL)
+    exec("\n".join(blocks), page := {"__name__": "reader"})
+    assert len(blocks[0].splitlines()) < 40
+
+    pooled = page["compared"]["models"]["pooled"]["accuracy"]
+    assert page["compared"]["models"]["IdealPoint"]["accuracy"] > pooled + 0.05
+    assert (
+        page["fitted"].metrics["validation"]["accuracy"]
+        > page["fitted"].metrics["validation"]["pooled"]["accuracy"]
+    )
+    assert {row["model"] for row in page["rows"]} == {"pooled", "shared", "mine"}
+    for run in ("lapse", "lapse-compared/best", "lapse-with-dana"):
+        scores = hetrlhf.score(run, "votes.csv")
+        assert 0.85 < max(row["probability"] for row in scores) <= 0.9  # a tenth of clicks go the other way
+    first = page["labels"][0]
+    model = hetrlhf.load("lapse-compared/best")
+    rewards = model.score_members(first["prompt"], [first["chosen"]])[0] - model.anchors()
+    by_hand = page["envy_averse"](rewards, model.member_weights())
+    assert hetrlhf.score(model, [first], alpha=page["envy_averse"])[0]["chosen_reward"] == pytest.approx(
+        by_hand, abs=1e-4
+    )
+    for run in ("ideal", "lapse"):
+        opposed = [row | {"annotator": "simulated-1"} for row in page["labels"]]
+        accuracy = (
+            hetrlhf.evaluate(f"{run}-with-dana", own, split="all")["accuracy"]
+            for own in (page["labels"], opposed)
+        )
+        assert next(accuracy) > next(accuracy) + 0.1
+        assert json.loads(Path(f"{run}-policy/metrics.json").read_text())["validation"]["kl"] != 0
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -12,18 +12,19 @@ from torch.nn.functional import softplus
 
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import ANONYMOUS
+from hetrlhf.functional.likelihoods import flattening
 from hetrlhf.models.backbone import describe
 from hetrlhf.models.bayesian import BayesianHead, fit_bayesian_head
 from hetrlhf.models.bayesian.density import Density
-from hetrlhf.models.bayesian.fit import Training
-from hetrlhf.models.bayesian.groups import fit_groups
-from hetrlhf.models.bayesian.head import flattening
-from hetrlhf.models.bayesian.laplace import MemberLikelihoods
-from hetrlhf.models.bayesian.pairs import Pairs
 from hetrlhf.models.bayesian.sampler import sample
+from hetrlhf.models.clustering import fit_clusters
 from hetrlhf.models.head import POPULATION
+from hetrlhf.models.likelihood import Likelihood
+from hetrlhf.models.newton import MemberLikelihoods
 from hetrlhf.models.overlap import word_overlap
-from hetrlhf.models.questions import candidate_pairs, choose_questions
+from hetrlhf.models.pairs import Pairs
+from hetrlhf.models.reward.questions import candidate_pairs, choose_questions
+from hetrlhf.models.storable import described, rebuilt
 from tests.populations import population, represent
 
 
@@ -44,7 +45,7 @@ def test_the_gradient_is_that_of_the_stated_model(seed, rank, texts, sided):
     features, pairs = torch.randn(7, 5), random_pairs(7, 3, 20)
     if sided:
         pairs = replace(pairs, viewer=pairs.member.where(torch.rand(20) < 0.7, -1))
-    density = Density(features, [2, 0, 3], texts, pairs, rank, uneven=True)
+    density = Density(features, [2, 0, 3], texts, pairs, rank, Likelihood())
     state = torch.randn(sum(density.sizes), requires_grad=True)
     draw = density.draw(density.unknowns(state))
     basis = features @ draw.slopes + torch.cat([draw.effects, torch.zeros(7 - texts, rank + 1)])
@@ -78,7 +79,9 @@ def test_each_members_posterior_matches_scikit_learn():
     torch.manual_seed(0)
     basis, pairs = 3 * torch.randn(30, 4), random_pairs(30, 3, 100)
     pairs = replace(pairs, win=pairs.win.round())
-    weights, covariances = MemberLikelihoods(basis, pairs, 4).posterior(torch.zeros(4), 2 * torch.eye(4))
+    likelihoods = MemberLikelihoods(pairs.differences(basis).__getitem__, pairs, 4, Likelihood())
+    weights, hessians = likelihoods.mode(torch.zeros(4), torch.eye(4) / 2, torch.zeros(4))
+    covariances = (hessians + torch.eye(4) / 2).inverse()
     for member in range(3):
         own = pairs[pairs.member == member]
         x = own.differences(basis).double().numpy()
@@ -121,7 +124,9 @@ def test_it_recovers_planted_rewards_and_groups(fitted):
     scores = head.all_members(representation)
     assert torch.cosine_similarity(scores - scores.mean(0), truth - truth.mean(0), dim=0).mean() > 0.9
     assert 2 <= head.rank <= 5
-    _, cluster = fit_groups(head, head.basis(representation), Pairs.of(simulated.feedback), 3)
+    cluster = fit_clusters(
+        head, head.scorer(representation), Pairs.of(simulated.feedback), head.means[:-1], 3
+    ).cluster
     assert adjusted_rand_score(simulated.cluster, cluster) == 1
 
 
@@ -133,9 +138,8 @@ def test_annotators_who_agree_are_shrunk_together():
 
 def test_it_is_rebuilt_from_its_settings_and_state(fitted):
     _, representation, head = fitted
-    rebuilt = BayesianHead(**head.settings())
-    rebuilt.load_state_dict(head.state_dict())
-    torch.testing.assert_close(rebuilt.all_members(representation), head.all_members(representation))
+    again = rebuilt(described(head)).take_tensors(head.state_dict())
+    torch.testing.assert_close(again.all_members(representation), head.all_members(representation))
 
 
 def test_labels_narrow_the_posterior(fitted):
@@ -162,7 +166,8 @@ def test_items_in_no_record_and_the_order_within_a_pair_do_not_matter(fitted):
     spoiled = replace(representation, features=representation.features.where(~unused[:, None], torch.nan))
     swapped = replace(feedback, items=feedback.items[:, ::-1].copy(), values=1 - feedback.values)
     heads = [
-        Training(*given).personal(steps=40) for given in ((representation, feedback), (spoiled, swapped))
+        BayesianHead(1, len(feedback.annotators), steps=40).fit(*given, torch.from_numpy(feedback.annotator))
+        for given in ((representation, feedback), (spoiled, swapped))
     ]
     torch.testing.assert_close(
         *(head.all_members(representation[~unused]) for head in heads), atol=0.02, rtol=0
@@ -198,7 +203,7 @@ def test_questions_go_where_the_doubt_is_and_do_not_repeat_themselves():
     basis = torch.tensor([[3.0, 0, 0], [2.99, 0, 0], [0, 3.1, 0], [0, 0, 9]]).repeat_interleave(2, 0)
     basis[1::2] = 0
     covariance = torch.tensor([1.0, 1.0, 1e-6]).diag()
-    chosen, worth = choose_questions(basis, torch.arange(8).view(4, 2), torch.zeros(3), covariance, 9)
+    chosen, worth = choose_questions(basis, torch.arange(8).view(4, 2), torch.zeros(8), covariance, 9)
     assert chosen.tolist() == [0, 2, 1, 3]
     # An answer to pair 0 removes 9 / 4 / (1 + 9 pi / 8) of the variance along its direction.
     assert worth[0] == pytest.approx(9 / 4 / (1 + 9 * np.pi / 8) * 17.94 / 27.55, rel=1e-3)
@@ -207,7 +212,7 @@ def test_questions_go_where_the_doubt_is_and_do_not_repeat_themselves():
 def test_candidates_stay_within_a_prompt_and_within_the_limit(monkeypatch):
     rows = [{"prompt": f"p{index % 2}", "response": str(index)} for index in range(40)]
     assert len(candidate_pairs(read_feedback(rows))) == 2 * 190
-    monkeypatch.setattr("hetrlhf.models.questions.MAX_CANDIDATES", 50)
+    monkeypatch.setattr("hetrlhf.models.reward.questions.MAX_CANDIDATES", 50)
     pairs = candidate_pairs(read_feedback(rows))
     assert 30 < len(pairs) <= 50
     assert (pairs[:, 0] % 2 == pairs[:, 1] % 2).all()

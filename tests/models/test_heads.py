@@ -15,6 +15,7 @@ from hetrlhf.models.backbone import describe
 from hetrlhf.models.clustering import fit_clusters
 from hetrlhf.models.head import Representation
 from hetrlhf.models.linear_head import LinearHead, within_ball
+from hetrlhf.models.pairs import Pairs
 
 
 def true_features(feedback, rank=4):
@@ -26,8 +27,16 @@ def true_features(feedback, rank=4):
 def solved(feedback, **settings):
     torch.manual_seed(0)
     head = LinearHead(4, len(feedback.annotators), **{"ridge": 0.1} | settings)
-    head.solve(true_features(feedback), feedback, torch.from_numpy(feedback.annotator))
+    head.fit(true_features(feedback), feedback, torch.from_numpy(feedback.annotator))
     return head
+
+
+def clustered(source, feedback, count, restarts=8, **settings):
+    points = source.weights().detach()[:-1].expand(len(feedback.annotators), -1)
+    scorer, prior = source.scorer(true_features(feedback)), (torch.zeros(4), torch.eye(4))
+    return fit_clusters(
+        source, scorer, Pairs.of(feedback), points, count, prior=prior, restarts=restarts, **settings
+    )
 
 
 def test_the_plain_estimator_matches_scikit_learn():
@@ -87,8 +96,8 @@ def test_the_bound_binds_only_when_the_data_wants_more():
 def test_planted_clusters_are_recovered(soft):
     simulated = simulate(Simulation(annotators=30, clusters=3, labels=60, noise=1.0))
     feedback = simulated.feedback
-    found = fit_clusters(solved(feedback), true_features(feedback), feedback, 3, soft=soft)
-    labels = found.assignment.argmax(-1)
+    found = clustered(solved(feedback), feedback, 3, soft=soft)
+    labels = found.cluster
     assert adjusted_rand_score(simulated.cluster, labels) == 1
     np.testing.assert_allclose(found.head.weights()[labels], simulated.heads, atol=0.3)
 
@@ -98,10 +107,10 @@ def test_clusters_that_start_alike_end_non_empty_finite_and_right(soft):
     simulated = simulate(Simulation(annotators=12, clusters=2, labels=60))
     feedback = simulated.feedback
     source = LinearHead(4, members=1)  # every cluster is seeded at this one point
-    found = fit_clusters(source, true_features(feedback), feedback, 2, soft=soft, restarts=1)
-    assert adjusted_rand_score(simulated.cluster, found.assignment.argmax(-1)) == 1
-    crowded = fit_clusters(source, true_features(feedback), feedback, 9, soft=soft, restarts=2)
-    assert crowded.assignment.argmax(-1).unique().tolist() == list(range(9))
+    found = clustered(source, feedback, 2, soft=soft, restarts=1)
+    assert adjusted_rand_score(simulated.cluster, found.cluster) == 1
+    crowded = clustered(source, feedback, 9, soft=soft, restarts=2)
+    assert crowded.cluster.unique().tolist() == list(range(9))
     assert crowded.head.weights().isfinite().all()
 
 
@@ -117,5 +126,5 @@ def test_axes_are_recovered_in_their_own_units_despite_missing_ratings():
     )
     representation, head = describe(feedback, torch.from_numpy(features).float()), AxesHead(6, 2)
     head.take_units(feedback.values)
-    head.solve(representation, feedback)
+    head.fit(representation, feedback, None)
     assert (np.abs(head.all_members(representation).detach().numpy() - truth).mean(0) < [0.6, 0.03]).all()

@@ -13,11 +13,12 @@ from hetrlhf import InputError
 from hetrlhf.models.backbone import Backbone, BackboneConfig
 from hetrlhf.models.bayesian import fit_bayesian_head
 from hetrlhf.models.bayesian.density import Density
-from hetrlhf.models.bayesian.pairs import Pairs
 from hetrlhf.models.bayesian.sampler import sample
+from hetrlhf.models.likelihood import Likelihood
 from hetrlhf.models.linear_head import LinearHead
+from hetrlhf.models.pairs import Pairs
 from hetrlhf.models.reward import RewardModel
-from hetrlhf.models.uncertainty import reward_intervals
+from hetrlhf.models.reward.uncertainty import reward_intervals
 from hetrlhf.runs.folder import save
 from tests.populations import population, represent
 
@@ -29,7 +30,7 @@ def test_the_sampler_agrees_with_nuts(labels):
     items, truth = torch.randint(30, (len(member), 2)), torch.randn(3) + torch.randn(6, 3) * 0.7
     differences = features[items[:, 0]] - features[items[:, 1]]
     wins = (differences * truth[member]).sum(1).sigmoid().bernoulli()
-    density = Density(features, [3], 0, Pairs(items, wins, member, torch.ones(len(wins))), 2, uneven=True)
+    density = Density(features, [3], 0, Pairs(items, wins, member, torch.ones(len(wins))), 2, Likelihood())
 
     def heads(state):
         draw = density.draw(density.unknowns(state))
@@ -74,7 +75,7 @@ def test_intervals_cover_planted_rewards_about_as_often_as_they_say(labels):
         truth = torch.from_numpy(simulated.true_rewards(feedback.responses))
         truth = (truth - truth[feedback.items.ravel()].mean(0) + model.anchors()).flatten()
         item, member = torch.cartesian_prod(torch.arange(len(representation)), torch.arange(30)).T
-        low, high = reward_intervals(model, representation, item, member).T
+        low, high = reward_intervals(model.head, representation, item, member).T
         hits.append(((low < truth) & (truth < high)).double().mean())
     assert 0.92 < np.mean(hits) < 0.98
 

@@ -9,13 +9,13 @@ import torch
 
 from hetrlhf.convex import fit_ellipsoid, pessimistic_policy
 from hetrlhf.errors import InputError
-from hetrlhf.models import evidence
+from hetrlhf.models import laplace
 from hetrlhf.models.axes_head import AxesHead
 from hetrlhf.models.bayesian import fit_bayesian_head
 from hetrlhf.models.head import POPULATION
 from hetrlhf.models.linear_head import LinearHead
 from hetrlhf.models.reward import RewardModel
-from hetrlhf.models.uncertainty import member_ellipsoid, reward_intervals
+from hetrlhf.models.reward.uncertainty import member_ellipsoid, reward_intervals
 from tests.planted import model_of, planted, representation_of
 
 MEMBERS = 60
@@ -28,14 +28,16 @@ def population():
 
 def solved(truth, representation, feedback):
     head = LinearHead(truth.shape[1], len(truth), ridge=0.1)
-    head.solve(representation, feedback, torch.from_numpy(feedback.annotator))
+    head.fit(representation, feedback, torch.from_numpy(feedback.annotator))
     return head
 
 
 def interval_coverage(model, truth, level):
     fresh = torch.randn(len(truth) * 20, truth.shape[1], generator=torch.Generator().manual_seed(9))
     member = torch.arange(len(truth)).repeat(20)
-    low, high = reward_intervals(model, representation_of(fresh), torch.arange(len(fresh)), member, level).T
+    low, high = reward_intervals(
+        model.head, representation_of(fresh), torch.arange(len(fresh)), member, level
+    ).T
     true = (fresh * truth[member]).sum(-1) + model.anchors().detach()[member]  # training features average 0
     return float(((low <= true) & (true <= high)).float().mean())
 
@@ -48,9 +50,9 @@ def test_the_stored_set_is_the_one_fitted_from_the_comparisons(population):
     basis = model.head.basis(representation)
     wins = torch.from_numpy(own.values[:, 0])
     expected = fit_ellipsoid(
-        basis[own.items[:, 0]] - basis[own.items[:, 1]], wins, ridge=float(model.curvature.ridge[7])
+        basis[own.items[:, 0]] - basis[own.items[:, 1]], wins, ridge=float(model.head.laplace.ridge[7])
     )
-    found = member_ellipsoid(model, 7, 0.95)
+    found = member_ellipsoid(model.head, 7, 0.95)
     torch.testing.assert_close(found.matrix(), expected.matrix(), atol=2, rtol=0.1)
     assert expected.distance(found.centre) < 0.05
     assert found.radius == pytest.approx(expected.radius, rel=1e-4)
@@ -62,7 +64,7 @@ def test_sets_and_intervals_cover_the_truth_even_when_training_misses_the_optimu
     head = solved(*population)
     head.own.data *= progress
     model = model_of(head, representation, feedback)
-    held = [member_ellipsoid(model, member, 0.8).contains(truth[member]) for member in range(MEMBERS)]
+    held = [member_ellipsoid(model.head, member, 0.8).contains(truth[member]) for member in range(MEMBERS)]
     assert 0.68 < np.mean(held) < 0.95
     assert 0.74 < interval_coverage(model, truth, 0.8) < 0.93
 
@@ -73,7 +75,7 @@ def test_a_bayesian_heads_intervals_cover_the_truth_and_its_policy_keeps_its_pro
     assert interval_coverage(model, truth, 0.95) > 0.85
     fresh = torch.randn(400, 4, generator=torch.Generator().manual_seed(1))
     features = model.head.basis(representation_of(fresh)).view(100, 4, -1)
-    found = pessimistic_policy(member_ellipsoid(model, 0, 0.95), features)
+    found = pessimistic_policy(member_ellipsoid(model.head, 0, 0.95), features)
     rewards = (fresh @ truth[0]).view(100, 4)
     assert 0 < found.value < ((found.policy - 0.25) * rewards).sum(-1).mean()
 
@@ -83,11 +85,11 @@ def test_a_storage_budget_only_widens_intervals(labels, monkeypatch):
     truth, representation, feedback = planted(2, labels, 16)
     head = solved(truth, representation, feedback)
     item, member = torch.arange(20), torch.zeros(20, dtype=torch.long)
-    whole = reward_intervals(model_of(head, representation, feedback), representation, item, member)
-    monkeypatch.setattr(evidence, "_STORED_FLOATS", 2 * 3 * 16)
+    whole = reward_intervals(model_of(head, representation, feedback).head, representation, item, member)
+    monkeypatch.setattr(laplace, "_STORED_FLOATS", 2 * 3 * 16)
     model = model_of(head, representation, feedback)
-    cut = reward_intervals(model, representation, item, member)
-    assert model.curvature.axes.shape == (2, 3, 16)
+    cut = reward_intervals(model.head, representation, item, member)
+    assert model.head.laplace.axes.shape == (2, 3, 16)
     assert (cut[:, 0] <= whole[:, 0] + 1e-4).all() and (cut[:, 1] >= whole[:, 1] - 1e-4).all()
     assert cut.diff().mean() > whole.diff().mean()
 
@@ -100,13 +102,24 @@ def test_added_members_get_a_summary_and_the_others_keep_theirs():
         representation,
         replace(feedback.select(feedback.annotator < 2), annotators=feedback.annotators[:2]),
     )
-    grown = RewardModel(None, whole.head, "annotator", whole.members, whole.annotators)
-    grown.curvature = first.curvature
     with pytest.raises(InputError, match="no summary"):
-        member_ellipsoid(grown, 2, 0.95)
-    grown.summarise_added(representation, feedback.select(feedback.annotator == 2))
-    assert torch.equal(grown.curvature.centres[:2], first.curvature.centres)
-    torch.testing.assert_close(grown.curvature.values[2], whole.curvature.values[2])
+        member_ellipsoid(LinearHead(4, 2), 1, 0.95)
+    theirs = feedback.select(feedback.annotator == 2)
+    prior = torch.zeros(4), torch.eye(4)
+    grown = first.head.add_members(representation[theirs.mentioned_items()], theirs.compact(), prior).laplace
+    assert torch.equal(grown.centres[:2], first.head.laplace.centres)
+    torch.testing.assert_close(grown.values[2], whole.head.laplace.values[2], rtol=0.05, atol=0)
+    torch.testing.assert_close(grown.centres[2], whole.head.laplace.centres[2], rtol=0, atol=0.03)
+
+
+def test_a_member_with_too_many_pairs_to_hold_gets_the_same_posterior(population, monkeypatch):
+    _, representation, feedback = population
+    head = LinearHead(4, MEMBERS)
+    held = model_of(head, representation, feedback).head.laplace
+    monkeypatch.setattr("hetrlhf.models.newton._HELD_FLOATS", 1000)
+    streamed = model_of(head, representation, feedback).head.laplace
+    torch.testing.assert_close(streamed.centres, held.centres)
+    torch.testing.assert_close(streamed.values, held.values)
 
 
 def rated_axes():
@@ -121,7 +134,7 @@ def rated_axes():
     )
     head = AxesHead(4, 2)
     head.take_units(ratings)
-    head.solve(representation, feedback)
+    head.fit(representation, feedback, None)
     model = RewardModel(None, head, "axis", ["a", "b"], {})
     model.summarise(representation, feedback)
     return model, representation, feedback
@@ -135,7 +148,7 @@ def test_an_axis_has_the_interval_of_least_squares_with_its_whole_variance_as_no
         :, 0
     ].var()
     first, second, mean = (
-        reward_intervals(model, representation, torch.arange(5), torch.full((5,), member))
+        reward_intervals(model.head, representation, torch.arange(5), torch.full((5,), member))
         for member in (0, 1, POPULATION)
     )
     np.testing.assert_allclose(first.diff()[:, 0] / 2, 1.96 * error.sqrt(), rtol=0.02)

@@ -74,7 +74,7 @@ def test_sft_learns_the_chosen_side_and_to_stop(language):
     train(module, data, max_epochs=40)
     drawn = sample(module.policy, ["a"], 50, 6, [[0]])
     assert drawn.texts.count("c d") > 44 and drawn.finished.all()
-    assert module.counts["train_records"] == 2 and any("ties" in note for note in data.feedback.notes)
+    assert module.counts["train_records"] == 2 and any("ties" in note for note in module.rows.feedback.notes)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
@@ -189,8 +189,9 @@ def test_modules_can_share_a_datamodule(language):
     rows = [{"prompt": "a", "annotator": w, "chosen": c, "rejected": r} for w, c, r in ("xab", "yab", "zba")]
     data, shares = data_of(rows), []
     for alpha in (1, -math.inf):
-        POPDPO(alpha, backbone=BackboneConfig(language, 0.5)).prepare(data)
-        shares.append(data.feedback.values[0, 0])
+        (module := POPDPO(alpha, backbone=BackboneConfig(language, 0.5))).prepare(data)
+        shares.append(module.rows.feedback.values[0, 0])
+    assert data.feedback.kind == "comparisons" and len(data.feedback) == 3
     assert shares == pytest.approx([(5 + 5 + 1) / 18, 0.5])
 
 
@@ -216,7 +217,7 @@ def test_cluster_dpo_finds_planted_groups_and_serves_each_better_than_pooled_dpo
     clustered, pooled = ClusterDPO(groups, start=start, **settings), DPO(**settings)
     for module in (clustered, pooled):
         train(module, data_of(planted_votes(groups), batch_size=12), max_epochs=3)
-    found = [clustered.finished_model.annotators[str(who)] for who in range(9)]
+    found = [clustered.finish_fit().annotators[str(who)] for who in range(9)]
     assert adjusted_rand_score(np.arange(9) % groups, found) == 1
 
     def shares(module, member):
@@ -250,4 +251,4 @@ def test_cluster_dpo_starts_on_one_ranking_for_each_cluster_and_refuses_fewer(la
 def test_no_cluster_is_left_empty_when_everyone_agrees(language):
     module = ClusterDPO(3, backbone=BackboneConfig(language, 0.5), optimizer=OptimizerConfig(1e-3))
     watch = watched(module, data_of(planted_votes(groups=1, annotators=4, labels=12)))
-    assert set(module.finished_model.annotators.values()) == {0, 1, 2} and np.isfinite(watch.losses).all()
+    assert set(module.finish_fit().annotators.values()) == {0, 1, 2} and np.isfinite(watch.losses).all()

@@ -11,7 +11,6 @@ from hetrlhf.convex.ellipsoid import Ellipsoid
 from hetrlhf.data import FeedbackDataModule
 from hetrlhf.models.config import BackboneConfig
 from hetrlhf.models.policy import REFERENCE
-from hetrlhf.models.policy.goal import Goal, alpha_rule
 from hetrlhf.models.policy.sampling import sample
 from hetrlhf.modules import PPO, KLConfig, RewardConfig, RolloutConfig, UpdateConfig, base
 from hetrlhf.modules.optimizer import OptimizerConfig
@@ -27,14 +26,14 @@ def language(tmp_path_factory):
 
 @pytest.fixture
 def follow(language, tmp_path, monkeypatch):
-    """Train PPO on a reward that counts words; returns the module and each step's logged figures."""
+    """Train PPO on a reward that counts words; returns the module and each step's logged metrics."""
 
     def run(tastes, rollouts, reward=None, kind="annotator", annotators=None, folder=language, **settings):
-        judge = words.counting_reward(language, tastes, kind, annotators)
-        about = {"format_version": 1, "type": "reward", "member_kind": kind, "members": judge.members}
+        model = words.counting_reward(language, tastes, kind, annotators)
+        about = {"format_version": 1, "type": "reward", "member_kind": kind, "members": model.members}
         (tmp_path / "model").mkdir(exist_ok=True)
-        (tmp_path / "model/model.json").write_text(json.dumps(about | {"annotators": judge.annotators}))
-        monkeypatch.setattr(base, "load", lambda *_, **__: judge)
+        (tmp_path / "model/model.json").write_text(json.dumps(about | {"annotators": model.annotators}))
+        monkeypatch.setattr(base, "load", lambda *_, **__: model)
         logged = []
 
         class Watch(Callback):
@@ -104,10 +103,11 @@ def test_an_aggregate_is_anchored_on_the_references_samples(follow, monkeypatch)
     settings = ([[1.0, 0, 0], [0, 1, 0]], 10, {"alpha": -1})
     module, plain = follow(*settings)
     _, reference, counts = distributions(module)
+    counts = counts[:, :2]  # each member's reward
     mean = reference @ counts
     deviation = (reference @ (counts - mean).square()).sqrt()
-    assert ((module.episodes.anchors[0] - mean).abs() < 0.15 * deviation).all()
-    assert module.episodes.anchor_counts == {0: 256}
+    assert ((module.rows.bank.anchors[0] - mean).abs() < 0.15 * deviation).all()
+    assert module.rows.bank.anchor_counts == {0: 256}
     basis = words.CountingHead.basis
     monkeypatch.setattr(words.CountingHead, "basis", lambda *own: basis(*own) + torch.tensor([9.0, 0, 0]))
     assert follow(*settings)[1][0]["rollout/score"] == pytest.approx(plain[0]["rollout/score"], abs=1e-4)
@@ -130,7 +130,7 @@ def test_only_unfinished_responses_are_penalised_for_any_stop_token(follow, tmp_
     module, logged = follow([[0.0]], 1, {"missing_eos_penalty": 5}, folder=folder)
     drawn = sample(module.policy, ["a b"], 200, 2, [[0]])
     last = [int.from_bytes(item.response[-4:], "little") for item in drawn.items]
-    scores = module.episodes.scores(drawn, torch.zeros(1, 200, 1), 0)[0].tolist()
+    scores = module.rows.bank.scores(drawn, torch.zeros(1, 200, 1), 0)[0].tolist()
     assert {1, 2, 3} <= set(last) and scores == [0 if token in (1, 3) else -5 for token in last]
     assert logged[0]["rollout/score"] == pytest.approx(-5 * (1 - logged[0]["rollout/eos_rate"]), abs=1e-5)
 
@@ -163,15 +163,15 @@ def test_pessimism_takes_the_norm_of_the_mean_difference(language):
         for head, ridge in zip(heads, (0, 3 - 2**0.5), strict=True)  # the second leaves one axis
     ]
     basis = torch.tensor([[[3.0, 0], [-2, 1]], [[0, -2], [1, 3]]])
-    mean = basis.mean((0, 1))
+    mean, measured = basis.mean((0, 1)), torch.cat([basis @ torch.tensor(heads).T, basis], -1)
     penalty = 0.7 * (mean @ matrix.inverse() @ mean).sqrt()
     for member, expected in ((0, heads[0]), (None, [0.75, -0.5])):
-        goal = Goal(reward, member, alpha_rule(0), pessimism=0.9)
-        goal._sets = sets if member is None else sets[:1]
-        assert goal.of_policy(basis).mean().item() == pytest.approx(
+        objective = reward.objective(member, 0, pessimism=0.9)
+        vars(objective)["_sets"] = sets if member is None else sets[:1]
+        assert objective.of_policy(measured).mean().item() == pytest.approx(
             float(torch.tensor(expected) @ mean - penalty), abs=1e-5
         )
-        assert not goal.of_policy(basis * 0).any()
+        assert not objective.of_policy(measured * 0).any()
     centred = basis[0] - basis[0].mean(0)
     each = centred @ torch.tensor([0.75, -0.5]) - 0.7 * ((centred @ matrix.inverse()) * centred).sum(1).sqrt()
-    torch.testing.assert_close(goal.of_candidates(basis[0]), each)
+    torch.testing.assert_close(objective.of_candidates(measured[0]), each)

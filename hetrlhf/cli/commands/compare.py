@@ -23,6 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="over the response (default: the model's own, or mean)",
     )
     parser.add_argument("--seed", type=int, default=0, help="for the folds and the sampler (default: 0)")
+    parser.add_argument(
+        "--also",
+        type=lambda names: names.split(","),
+        default=(),
+        metavar="HEAD,...",
+        help="more heads for the same folds: lore, pal, vpl, or MODULE.CLASS after hetrlhf --import MODULE",
+    )
     options.add_columns(parser)
     options.add_precision(parser)
 
@@ -30,11 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from hetrlhf.api.compare import compare
 
-    settings = ("attributes", "columns", "pooling", "precision", "seed")
-    out = Path(arguments.out)
-    results = compare(
-        arguments.data, arguments.backbone, out, **{name: getattr(arguments, name) for name in settings}
-    )
+    out, results = Path(arguments.out), compare(**options.given(arguments))
     headline, *reasons = results["verdict"]
     print("", headline, *(textwrap.fill(reason, 100) for reason in reasons), "", sep="\n")
     if results["models"]:

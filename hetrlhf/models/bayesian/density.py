@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, one_hot, pad, softplus
 
-from hetrlhf.models.bayesian.pairs import Pairs
+from hetrlhf.models.likelihood import Likelihood
+from hetrlhf.models.pairs import Pairs
 from hetrlhf.runtime.products import fast_linear
 
 _POPULATION_SCALE = 0.6
@@ -67,13 +68,13 @@ class Density:
     Args:
         features: [items, features], in `groups` of columns. The first `texts` items have effects.
         rank: directions of disagreement.
-        uneven: whether members differ in how carefully they follow the population's reward.
     """
 
     def __init__(
-        self, features: Tensor, groups: list[int], texts: int, pairs: Pairs, rank: int, uneven: bool
+        self, features: Tensor, groups: list[int], texts: int, pairs: Pairs, rank: int, likelihood: Likelihood
     ) -> None:
         self.features, self.texts, self.pairs, self.rank = features, texts, pairs, rank
+        self.likelihood = likelihood
         items, members, columns = len(features), int(pairs.member.max()) + 1, rank + 1
         self.by_feature = features.T.contiguous()
         self.group = torch.arange(len(groups)).repeat_interleave(torch.tensor(groups))
@@ -86,7 +87,7 @@ class Density:
         self.typical = torch.cat([torch.tensor([_POPULATION_SCALE]), deviations]).repeat(len(groups) + 1, 1)
         if 2 * float(pairs.weight.sum()) < _FEW_JUDGMENTS * items:
             self.typical[-1] *= _EFFECT_SHARE
-        self.typical_reliability = _RELIABILITY_SCALE if uneven else 0.0
+        self.typical_reliability = _RELIABILITY_SCALE if members > 1 else 0.0
         # A judgment is one member's score of one item. Each is computed once, however many pairs use it.
         judgments, index = (pairs.member[:, None] * items + pairs.items).unique(return_inverse=True)
         member, item, self.sides = judgments // items, judgments % items, index.T.contiguous()
@@ -112,7 +113,8 @@ class Density:
         """Of the log posterior: [unknowns] -> [unknowns]."""
         draw = self.draw(unknowns := self.unknowns(state))
         basis = self._basis(draw)
-        surprise = self.pairs.weight * (self.pairs.win - self._margins(draw, basis, unknowns.leans).sigmoid())
+        margins = self._margins(draw, basis, unknowns.leans)
+        surprise = -self.pairs.weight * self.likelihood.derivatives(margins, self.pairs.win)[0]
         pull = self._by_judgment(surprise, -1)
         on_basis, on_members = self.by_item(draw.members, pull), self.by_member(basis, pull)
         on_slopes = fast_linear(self.by_feature, on_basis.T.contiguous())
@@ -122,8 +124,8 @@ class Density:
         """Roughly the diagonal of the negative Hessian, which sizes the steps: [unknowns] -> [unknowns]."""
         draw = self.draw(unknowns := self.unknowns(state))
         basis = self._basis(draw)
-        chance = self._margins(draw, basis, unknowns.leans).sigmoid()
-        stiffness = self.pairs.weight * (0.05 + 0.8 * chance * (1 - chance))
+        margins = self._margins(draw, basis, unknowns.leans)
+        stiffness = self.pairs.weight * (0.05 + 0.8 * self.likelihood.derivatives(margins, self.pairs.win)[1])
         on_basis = self.by_item(draw.members.square(), self._by_judgment(stiffness, 1))
         on_members = torch.zeros_like(draw.members).index_add_(
             0, self.pairs.member, stiffness[:, None] * self.pairs.differences(basis).square()
@@ -135,7 +137,7 @@ class Density:
         return curvature
 
     def _reliability(self, unknowns: Unknowns) -> tuple[Tensor, Tensor]:
-        """Each member's reliability, and its slope in s u_i0: [members] twice."""
+        """Each member's reliability, and its derivative in s u_i0: [members] twice."""
         offset = unknowns.tastes[:, 0] * (unknowns.reliability_scale * self.typical_reliability)
         if self.rank:
             return 1 + offset, torch.ones_like(offset)

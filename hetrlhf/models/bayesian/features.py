@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, normalize
 
-from hetrlhf.models.bayesian.pairs import Pairs
-from hetrlhf.models.head import Representation
 from hetrlhf.models.overlap import OVERLAP_WIDTH
+from hetrlhf.models.pairs import Pairs
+from hetrlhf.models.representation import Representation
 from hetrlhf.runtime.products import fast_linear
 
 _LINEAR_COMPONENTS = 128
@@ -46,27 +46,16 @@ class FeatureMap(nn.Module):
     scale: Tensor  # [size]
     limits: Tensor  # [2, size]
 
-    def __init__(
-        self, width: int, linear: int, landmarks: int, kernel: int, topics: int = 0, crossings: int = 0
-    ) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.settings = {"width": width, "linear": linear, "landmarks": landmarks, "kernel": kernel}
-        self.groups = [1, OVERLAP_WIDTH, linear, kernel]
-        if topics:
-            self.settings |= {"topics": topics, "crossings": crossings}
-            self.groups += [1, topics, crossings]
-            self.register_buffer("prompt_centre", torch.zeros(width))
-            self.register_buffer("length_centre", torch.zeros(()))
-            self.register_buffer("topics", torch.zeros(width, topics))
-            self.register_buffer("crossings", torch.zeros(2, crossings, dtype=torch.int64))
-        self.size = sum(self.groups)
-        self.register_buffer("centre", torch.zeros(width))
-        self.register_buffer("linear", torch.zeros(width, linear))
-        self.register_buffer("landmarks", torch.zeros(landmarks, width))
-        self.register_buffer("kernel", torch.zeros(landmarks, kernel))
-        self.register_buffer("shift", torch.zeros(self.size))
-        self.register_buffer("scale", torch.ones(self.size))
-        self.register_buffer("limits", torch.tensor([[-torch.inf], [torch.inf]]).repeat(1, self.size))
+        for name in FeatureMap.__annotations__:
+            self.register_buffer(name, torch.zeros(0, dtype=torch.int64 if name == "crossings" else None))
+
+    @property
+    def groups(self) -> list[int]:
+        """The size of each."""
+        by_prompt = [1, self.topics.shape[1], self.crossings.shape[1]] if self.topics.numel() else []
+        return [1, OVERLAP_WIDTH, self.linear.shape[1], self.kernel.shape[1], *by_prompt]
 
     @classmethod
     def fit(cls, representation: Representation, pairs: Pairs) -> Self:
@@ -92,7 +81,6 @@ class FeatureMap(nn.Module):
         linear = components(centred, _LINEAR_COMPONENTS)
         kernel = whitening @ components(_similarity(seen.features, landmarks) @ whitening, _KERNEL_COMPONENTS)
         parts = {"centre": centre, "linear": linear, "landmarks": landmarks, "kernel": kernel}
-        sizes = [len(centre), linear.shape[1], len(landmarks), kernel.shape[1]]
         if seen.prompt is not None and (seen.prompt != seen.prompt[0]).any():
             prompts = seen.prompt[index[:, 0]]
             prompts = prompts - (prompt_centre := prompts.mean(0))
@@ -103,11 +91,10 @@ class FeatureMap(nn.Module):
             crossings = torch.stack([largest // max(energy.shape[1], 1), largest % max(energy.shape[1], 1)])
             parts |= {"prompt_centre": prompt_centre, "topics": topics, "crossings": crossings}
             parts["length_centre"] = seen.length.log1p().mean()
-            sizes += [topics.shape[1], len(largest)]
-        fitted = cls(*sizes)
+        fitted = cls()
         for name, part in parts.items():
             setattr(fitted, name, part)
-        raw = fitted(seen)
+        raw = fitted(seen, scaled=False)
         length, overlap, *embedded = (differences(raw).square().mean(0) / 2).split(fitted.groups)
         # Each group has unit variance in all. Components keep their proportions: the large ones matter more.
         variance = torch.cat([length, overlap * OVERLAP_WIDTH, *(v.sum().expand_as(v) for v in embedded)])
@@ -117,11 +104,11 @@ class FeatureMap(nn.Module):
         fitted.limits = torch.stack([low - (high - low) / 2, high + (high - low) / 2])
         return fitted
 
-    def forward(self, representation: Representation) -> Tensor:
+    def forward(self, representation: Representation, scaled: bool = True) -> Tensor:
         """[items, size]."""
         if len(representation) > _CHUNK:
             starts = range(0, len(representation), _CHUNK)
-            return torch.cat([self(representation[start : start + _CHUNK]) for start in starts])
+            return torch.cat([self(representation[start : start + _CHUNK], scaled) for start in starts])
         centred = representation.features - self.centre
         overlap = representation.overlap
         length, linear = representation.length.log1p()[:, None], centred @ self.linear
@@ -131,7 +118,7 @@ class FeatureMap(nn.Module):
             linear,
             fast_linear(_similarity(representation.features, self.landmarks), self.kernel.T),
         ]
-        if "topics" in self.settings:
+        if self.topics.numel():
             assert representation.prompt is not None
             topics = (representation.prompt - self.prompt_centre) @ self.topics
             groups += [
@@ -139,7 +126,8 @@ class FeatureMap(nn.Module):
                 topics * (length - self.length_centre),
                 topics[:, self.crossings[0]] * linear[:, self.crossings[1]],
             ]
-        return ((torch.cat(groups, dim=1) - self.shift) * self.scale).clamp(*self.limits)
+        raw = torch.cat(groups, dim=1)
+        return ((raw - self.shift) * self.scale).clamp(*self.limits) if scaled else raw
 
 
 def _similarity(rows: Tensor, landmarks: Tensor) -> Tensor:

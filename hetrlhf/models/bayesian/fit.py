@@ -9,35 +9,22 @@ from torch import Tensor
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.identity import first_alike
 from hetrlhf.feedback.records import Feedback
+from hetrlhf.functional.likelihoods import flattening
 from hetrlhf.models.bayesian.density import Density, Draw
 from hetrlhf.models.bayesian.features import FeatureMap
-from hetrlhf.models.bayesian.head import BayesianHead, flattening
 from hetrlhf.models.bayesian.known import KnownTexts
-from hetrlhf.models.bayesian.laplace import MemberLikelihoods
-from hetrlhf.models.bayesian.pairs import Pairs
 from hetrlhf.models.bayesian.sampler import sample
-from hetrlhf.models.head import POPULATION, Representation
+from hetrlhf.models.likelihood import Likelihood
+from hetrlhf.models.pairs import Pairs
+from hetrlhf.models.representation import Representation
 from hetrlhf.runtime.products import fast_linear
 
 MAX_RANK = 15  # with the population's column, one 512-bit register
-STEPS = 700
 _DRAWS = 96  # for each whole thousand steps; the head keeps about this many
 _PROBE_PAIRS = 512
 _SMALLEST_DIRECTION = 0.002  # of the variance of all margins
 _JITTER = 1e-4  # keeps every covariance invertible
 _INDEPENDENT_SHARE = 0.01  # of the slopes' variance, for the directions that so few draws miss
-
-
-def fit_bayesian_head(
-    representation: Representation, feedback: Feedback, *, rank: int | None = None, seed: int = 0
-) -> BayesianHead:
-    """Fit to every record of `feedback`; `representation` has a row for each of its items.
-
-    Member i is `feedback.annotators[i]`. `rank` bounds the directions of disagreement, besides how
-    closely each follows the population: None leaves it to the data, and 0 pools everyone into one member.
-    """
-    training = Training(representation, feedback)
-    return training.pooled(seed=seed) if rank == 0 else training.personal(rank, seed=seed)
 
 
 class Training:
@@ -65,42 +52,16 @@ class Training:
         self.feature_map = FeatureMap.fit(representation, self.pairs)
         self.features = self.feature_map(representation)
 
-    def pooled(self, *, steps: int = STEPS, seed: int = 0) -> BayesianHead:
-        """One member for everyone."""
-        pairs = replace(self.pairs, member=torch.zeros_like(self.pairs.member))
-        return self._fit(pairs, 1, 0, steps, seed)
-
-    def personal(self, rank: int | None = None, *, steps: int = STEPS, seed: int = 0) -> BayesianHead:
-        """A member for each annotator. At rank 0 they share one reward, and differ only in their noise."""
-        return self._fit(self.pairs, self.annotators, rank, steps, seed)
-
-    def shuffled(self, *, steps: int = STEPS, seed: int = 0) -> BayesianHead:
-        """The control: `personal`, with the pairs dealt to the annotators at random."""
-        order = torch.randperm(len(self.pairs), generator=torch.Generator().manual_seed(seed))
-        pairs = replace(self.pairs, member=self.pairs.member[order])
-        return self._fit(pairs, self.annotators, None, steps, seed)
-
-    def basis(self, head: BayesianHead) -> Tensor:
-        """The basis of a head fitted here, for the items of `pairs`: [items, k]."""
-        basis = self.features @ head.slopes
-        basis[: self.texts] += head.effects[:-1]
-        return basis
-
-    def head(self, members: int, columns: int, draws: int = 0) -> BayesianHead:
-        """A head on these features, with everything else still zero."""
-        head = BayesianHead(
-            self.feature_map.settings, members, columns, self.texts, self.known.responses, draws
-        )
-        head.features, head.known = self.feature_map, self.known
-        return head
-
     @torch.no_grad()
-    def _fit(self, pairs: Pairs, members: int, rank: int | None, steps: int, seed: int) -> BayesianHead:
+    def posterior(
+        self, pairs: Pairs, members: int, likelihood: Likelihood, rank: int | None, steps: int, seed: int
+    ) -> dict[str, Tensor]:
+        """The tensors of a `BayesianHead`, for the records as `pairs` deal them to so many `members`."""
         active, member, counts = pairs.member.unique(return_inverse=True, return_counts=True)
         several = len(active) > 1
         rank = (min(MAX_RANK, len(active)) if rank is None else rank) if several else 0
         compact = replace(pairs, member=member)
-        density = Density(self.features, self.feature_map.groups, self.texts, compact, rank, several)
+        density = Density(self.features, self.feature_map.groups, self.texts, compact, rank, likelihood)
         generator = torch.Generator().manual_seed(seed)
         start = torch.randn(sum(density.sizes), generator=generator) * 0.3
         start[-sum(density.sizes[-2:]) :] = 0.5
@@ -116,23 +77,17 @@ class Training:
         mixes, deviations, spread, missed = self._directions(
             draws, probed, shares, rank + 1 if several else 0
         )
-        head = self.head(members, mixes.shape[-1], len(draws[_kept(draws)]))
-        self._set_basis(head, draws, mixes)
         margins = (probed @ mixes).double()
-        errors = margins[..., 0] - margins[..., 0].mean(0)
-        head.population_errors = (
-            errors[_kept(draws)] @ torch.linalg.pinv(margins.mean(0), rtol=1e-4).T
-        ).float()
-        # The more columns the data fill, the more of what they miss is taste, and not noise.
-        head.unexplained = missed / 2 * (head.rank / MAX_RANK) ** 2
-        head.means[:, 0] = 1
-        head.means[active[named], 1:] = deviations[named]
-        prior = torch.block_diag(torch.tensor([[_JITTER]]), spread)
-        likelihoods = MemberLikelihoods(self.basis(head), pairs[pairs.member < members], members + 1)
-        covariances = torch.linalg.inv(likelihoods.derivatives(head.means)[1] + torch.linalg.inv(prior))
-        head.covariances = (covariances + covariances.mT) / 2
-        head.covariances[POPULATION] = prior
-        return head
+        errors = (margins[..., 0] - margins[..., 0].mean(0))[_kept(draws)]
+        means = torch.zeros(members + 1, mixes.shape[-1])
+        means[:, 0], means[active[named], 1:] = 1, deviations[named]
+        return self._basis(draws, mixes) | {
+            "population_errors": (errors @ torch.linalg.pinv(margins.mean(0), rtol=1e-4).T).float(),
+            # The more columns the data fill, the more of what they miss is taste, and not noise.
+            "unexplained": missed / 2 * (len(spread) / MAX_RANK) ** 2,
+            "means": means,
+            "covariances": torch.block_diag(torch.tensor([[_JITTER]]), spread)[None],  # a newcomer's
+        }
 
     def _probed(self, draws: list[Draw]) -> Tensor:
         """Each draw's margins on some pairs, over the root of their count: [draws, probe, columns]."""
@@ -183,18 +138,24 @@ class Training:
             missed,
         )
 
-    def _set_basis(self, head: BayesianHead, draws: list[Draw], mixes: Tensor) -> None:
+    def _basis(self, draws: list[Draw], mixes: Tensor) -> dict[str, Tensor]:
         slopes = torch.stack([draw.slopes for draw in draws]) @ mixes
-        head.slopes, head.slope_variance = slopes.mean(0), _INDEPENDENT_SHARE * slopes.var(0, correction=0)
-        head.slope_errors = slopes[_kept(draws)] - head.slopes
+        mean, (effects, variance) = slopes.mean(0), torch.zeros(2, self.texts + 1, mixes.shape[-1])
         for draw, mix in zip(draws, mixes, strict=True):
-            head.effects[:-1] += draw.effects @ mix / len(draws)
-        for draw, mix, slope in zip(draws, mixes, slopes, strict=True):
-            error = fast_linear(self.features[: self.texts], (slope - head.slopes).T.contiguous())
-            error += draw.effects @ mix - head.effects[:-1]
+            effects[:-1] += draw.effects @ mix / len(draws)
+        for draw, mix, own in zip(draws, mixes, slopes, strict=True):
+            error = fast_linear(self.features[: self.texts], (own - mean).T.contiguous())
+            error += draw.effects @ mix - effects[:-1]
             # Comparisons say nothing of a shift common to all texts.
-            head.text_variance[:-1] += (error - error.mean(0)).square() / len(draws)
-            head.text_variance[-1] += draw.effect_scale.square() @ mix.square() / len(draws)
+            variance[:-1] += (error - error.mean(0)).square() / len(draws)
+            variance[-1] += draw.effect_scale.square() @ mix.square() / len(draws)
+        return {
+            "slopes": mean,
+            "slope_variance": _INDEPENDENT_SHARE * slopes.var(0, correction=0),
+            "slope_errors": slopes[_kept(draws)] - mean,
+            "effects": effects,
+            "text_variance": variance,
+        }
 
 
 def _kept(draws: list[Draw]) -> slice:

@@ -1,16 +1,28 @@
-"""The fitted Bayesian head: posterior means as basis and weights, and how unsure both are."""
+"""The Bayesian head: posterior means as basis and weights, and how unsure both are."""
 
-import copy
-import math
-from typing import Any, Self
+from dataclasses import replace
+from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from hetrlhf.convex.ellipsoid import Ellipsoid
+from hetrlhf.feedback.records import Feedback
+from hetrlhf.functional.likelihoods import flattening
 from hetrlhf.models.bayesian.features import FeatureMap
+from hetrlhf.models.bayesian.fit import Training
 from hetrlhf.models.bayesian.known import KnownTexts
-from hetrlhf.models.head import POPULATION, Head, Representation
+from hetrlhf.models.head import POPULATION, BasisHead, with_rows
+from hetrlhf.models.newton import inverse
+from hetrlhf.models.pairs import Pairs
+from hetrlhf.models.representation import Representation
+from hetrlhf.models.scorer import Prior, Scorer, linear_scores
 
+_DISSENT_COMPONENTS = 32
+_BY_COLUMN = "slope_errors population_errors slope_variance effects text_variance means mean_basis".split()  # noqa: SIM905
+_CERTAIN = 1e-10  # a variance that stands for 0 and can be inverted
 # Weights are fitted on the basis as it is, so they make up for part of its error. Set by simulation.
 _UNCOMPENSATED = 0.5
 # The draws of a scale are skewed: even on coin flips their mean lies up to 2.2 standard deviations from zero.
@@ -18,19 +30,17 @@ _SCALE_MARGIN = 1.4
 _SIMULATED_DRAWS = 64  # for a head of format 1, which kept variances and no draws
 
 
-class BayesianHead(Head):
+class BayesianHead(BasisHead):
     """Column 0 of the basis is the population's reward. The others are directions of disagreement.
 
     They come largest first, each scaled so that a compared pair typically differs by 1 along it. A
     member's weights are 1 and then its deviation.
 
     Args:
-        features: the settings of the `FeatureMap`.
-        members: how many there are.
-        columns: of the basis.
-        texts: how many training texts have an effect of their own.
-        responses: see `KnownTexts`.
-        draws: how many posterior draws of the basis are kept.
+        rank: the most directions of disagreement; None leaves it to the data. At 0, members share one
+            reward, and differ only in their noise.
+        steps: the length of the sampler's chain.
+        verbatim: see `KnownTexts`.
     """
 
     kind = "bayesian"
@@ -45,49 +55,76 @@ class BayesianHead(Head):
     covariances: Tensor  # [members + 1, columns, columns]; the last is the prior of a new annotator
 
     def __init__(
-        self,
-        features: dict[str, int],
-        members: int,
-        columns: int,
-        texts: int,
-        responses: int | None,
-        draws: int,
+        self, width: int, members: int, rank: int | None = None, steps: int = 700, verbatim: bool = False
     ) -> None:
         super().__init__()
-        self.features, self.known = FeatureMap(**features), KnownTexts(texts, responses)
-        for name in ("slopes", "slope_variance"):
-            self.register_buffer(name, torch.zeros(self.features.size, columns))
-        for name in ("effects", "text_variance"):
-            self.register_buffer(name, torch.zeros(texts + 1, columns))
-        self.register_buffer("slope_errors", torch.zeros(draws, self.features.size, columns))
-        self.register_buffer("population_errors", torch.zeros(draws, columns))
-        self.register_buffer("unexplained", torch.zeros(()))
-        self.register_buffer("means", torch.zeros(members + 1, columns))
-        self.register_buffer("covariances", torch.zeros(members + 1, columns, columns))
-
-    def settings(self) -> dict[str, Any]:
-        sizes = {
-            "members": len(self.means) - 1,
-            "columns": self.means.shape[1],
-            "texts": len(self.known.keys),
-        }
-        sizes["draws"] = len(self.slope_errors)
-        return {"features": self.features.settings, "responses": self.known.responses} | sizes
+        self.most_rank, self.steps = rank, steps
+        self.features, self.known = FeatureMap(), KnownTexts(verbatim)
+        for name in BayesianHead.__annotations__:
+            self.register_buffer(name, torch.zeros(members + 1, 1) if name == "means" else torch.zeros(0))
 
     @property
     def rank(self) -> int:
         return self.means.shape[1] - 1
 
-    def copy(self) -> Self:
-        """A head that shares every tensor until one is replaced."""
-        copied = copy.copy(self)
-        copied._buffers = dict(self._buffers)
-        return copied
+    def fit(self, representation: Representation, feedback: Feedback, member: Tensor) -> Self:
+        training = Training(representation, feedback)
+        member = Pairs.of(feedback, member * (self.count > 1), self.count).member
+        return self.sampled(training, member, torch.initial_seed())
+
+    @torch.no_grad()
+    def sampled(self, training: Training, member: Tensor, seed: int) -> Self:
+        """`fit` on prepared records, whose pairs are by `member` [pairs], numbered as in `Pairs`."""
+        pairs = replace(training.pairs, member=member)
+        tensors = training.posterior(pairs, self.count, self.likelihood, self.most_rank, self.steps, seed)
+        head = self.replaced(features=training.feature_map, known=training.known, **tensors)
+        hessians = head.training_scorer(training).hessians(
+            head.means[:POPULATION], pairs[member < self.count]
+        )
+        head.covariances = with_rows(head.covariances, inverse(hessians + inverse(head.covariances)))
+        return head
+
+    def training_scorer(self, training: Training) -> Scorer:
+        """For the items of the `training.pairs` that this head was fitted to."""
+        basis = training.features @ self.slopes
+        basis[: training.texts] += self.effects[:-1]
+        return Scorer(partial(linear_scores, basis), self.likelihood, basis)
+
+    def prior(self) -> Prior:
+        return self.means[POPULATION], self.covariances[POPULATION]
+
+    def wide_prior(self) -> Prior:
+        return self.means[POPULATION], torch.eye(self.rank + 1)
+
+    def posterior(self, member: int) -> Ellipsoid:
+        return Ellipsoid.from_matrix(
+            self.means[member], self.covariances[member].double().inverse(), radius=1
+        )
+
+    @torch.no_grad()
+    def add_members(self, representation: Representation, feedback: Feedback, prior: Prior) -> Self:
+        scorer, pairs = self.scorer(representation), Pairs.of(feedback)
+        means = scorer.mode(prior[0].expand(len(feedback.annotators), -1), pairs, prior)
+        covariances = with_rows(self.covariances, inverse(scorer.hessians(means, pairs) + inverse(prior[1])))
+        return self.replaced(means=with_rows(self.means, means), covariances=covariances)
 
     def shared_by(self, members: int) -> Self:
         """A head of rank 0, with so many members."""
-        head, rows = self.copy(), [0] * members + [POPULATION]
-        head.means, head.covariances = self.means[rows], self.covariances[rows]
+        rows = [0] * members + [POPULATION]
+        return self.replaced(means=self.means[rows], covariances=self.covariances[rows])
+
+    def opened(self) -> Self:
+        """At rank 0 there is one column, so the length, the overlap and some components join it."""
+        if self.rank:
+            return self
+        length, overlap, linear, *_ = self.features.groups
+        added, head = length + overlap + min(linear, _DISSENT_COMPONENTS), self.shared_by(1)
+        for name in _BY_COLUMN:
+            if (own := getattr(head, name)) is not None and own.numel():
+                setattr(head, name, pad(own, (0, added)))
+        head.slopes = torch.cat([self.slopes, torch.eye(len(self.slopes), added)], 1)
+        certain = _CERTAIN * torch.eye(added)
+        head.covariances = torch.stack([torch.block_diag(own, certain) for own in head.covariances])
         return head
 
     def basis(self, representation: Representation) -> Tensor:
@@ -139,6 +176,9 @@ class BayesianHead(Head):
         of_basis = _UNCOMPENSATED * (variance * self.means[member].square()).sum(-1)
         return self._variance(basis, basis.new_zeros(()), member) + of_basis + self.unexplained
 
+    def reward_errors(self, representation: Representation, item: Tensor, member: Tensor, z: float) -> Tensor:
+        return self.reward_variance(representation, item, member).sqrt()[:, None] * torch.tensor([-z, z])
+
     def win_probability(self, representation: Representation, pair: Tensor, member: Tensor) -> Tensor:
         """Averaged over the posterior, so it is nearer a half than the sigmoid of the mean margin."""
         basis = self.basis(representation)
@@ -146,7 +186,10 @@ class BayesianHead(Head):
         # The scale of the basis already allows for its usual error, but not for a new text's own effect.
         new_texts = (self.known(representation) == len(self.known.keys))[pair].sum(1, keepdim=True)
         variance = self._variance(difference, new_texts * self.text_variance[-1], member)
-        return ((difference * self.means[member]).sum(-1) * flattening(variance)).sigmoid()
+        margin = (difference * self.means[member]).sum(-1)
+        if not self.linear:
+            margin = -self(representation, pair, member[:, None]).diff()[:, 0]
+        return self.likelihood.log_odds(margin * flattening(variance)).sigmoid()
 
     def _variance(self, basis: Tensor, basis_variance: Tensor, member: Tensor) -> Tensor:
         """Of basis . weights, taking the two as independent: [..., k] twice, [...] -> [...]."""
@@ -161,6 +204,14 @@ class BayesianHead(Head):
         return torch.cat(of_weights).view(member.shape) + (basis_variance * squares[member]).sum(-1)
 
 
-def flattening(variance: Tensor) -> Tensor:
-    """E sigmoid(x) is about sigmoid(mean * this) for a normal x (MacKay 1992): [...] -> [...]."""
-    return (1 + variance * math.pi / 8).rsqrt()
+def fit_bayesian_head(
+    representation: Representation, feedback: Feedback, *, rank: int | None = None, seed: int = 0
+) -> BayesianHead:
+    """Fit to every record of `feedback`; `representation` has a row for each of its items.
+
+    Member i is `feedback.annotators[i]`. `rank` bounds the directions of disagreement, besides how
+    closely each follows the population: None leaves it to the data, and 0 pools everyone into one member.
+    """
+    training = Training(representation, feedback)
+    head = BayesianHead(representation.features.shape[1], 1 if rank == 0 else training.annotators, rank)
+    return head.sampled(training, training.pairs.member * (rank != 0), seed)

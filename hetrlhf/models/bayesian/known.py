@@ -6,30 +6,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from hetrlhf.models.head import Representation
+from hetrlhf.models.representation import Representation
 
 
 class KnownTexts(nn.Module):
     """An item is known by its canonical text or, if its response had only one prompt, by that alone.
 
-    So what was learned survives a rewording of the prompt.
-
-    Args:
-        texts: how many are known.
-        responses: how many of them had only one prompt. None for a head of format 1, which knows its texts
-            letter for letter.
+    So what was learned survives a rewording of the prompt. A head of format 1 knows its texts only
+    `verbatim`.
     """
 
     keys: Tensor  # [texts], ascending
     response_keys: Tensor  # [responses], ascending
     response_texts: Tensor  # [responses]
 
-    def __init__(self, texts: int, responses: int | None) -> None:
+    def __init__(self, verbatim: bool = False) -> None:
         super().__init__()
-        self.responses = responses
-        self.register_buffer("keys", torch.zeros(texts, dtype=torch.int64))
-        for name in ("response_keys", "response_texts"):
-            self.register_buffer(name, torch.zeros(responses or 0, dtype=torch.int64))
+        self.verbatim = verbatim
+        for name in KnownTexts.__annotations__:
+            self.register_buffer(name, torch.zeros(0, dtype=torch.int64))
 
     @classmethod
     def of(cls, training: Representation, texts: int) -> Self:
@@ -37,7 +32,7 @@ class KnownTexts(nn.Module):
         keys = _response_keys(training)
         _, index, prompts = keys.unique(return_inverse=True, return_counts=True)
         single = (prompts[index[:texts]] == 1).nonzero()[:, 0]
-        known = cls(texts, len(single))
+        known = cls()
         known.keys, known.response_texts = training.key[:texts].clone(), single[keys[single].argsort()]
         known.response_keys = keys[known.response_texts]
         return known
@@ -45,7 +40,7 @@ class KnownTexts(nn.Module):
     def forward(self, representation: Representation) -> Tensor:
         """Each item's place among the known texts, or their count if it is new: [items]."""
         new = len(self.keys)
-        if self.responses is None:
+        if self.verbatim:
             assert representation.verbatim_key is not None
             return _place(self.keys, representation.verbatim_key)
         text = _place(self.keys, representation.key)

@@ -7,13 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hetrlhf.data.datamodule import run_seed
+from hetrlhf.data.loader import Batch
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.identity import prompt_keys
-from hetrlhf.feedback.records import TRAIN, Feedback
+from hetrlhf.feedback.records import TRAIN, Feedback, group_indices
+from hetrlhf.models.members import largest_member
 from hetrlhf.models.policy import Policy
+from hetrlhf.models.policy.sampling import sample
 from hetrlhf.modules.base import FeedbackModule
 from hetrlhf.modules.optimizer import adamw
-from hetrlhf.training.board import Tally, log_means
+from hetrlhf.training.board import Tally
 
 
 class PolicyModule(FeedbackModule):
@@ -27,8 +31,13 @@ class PolicyModule(FeedbackModule):
         return self.policy
 
     @property
-    def finished_model(self) -> Policy:
-        self.policy.trained = np.unique(prompt_keys(self.data.feedback.part(TRAIN)))
+    def new_tokens(self) -> int:
+        """The longest response that `predict_step` gives."""
+        raise NotImplementedError
+
+    def finish_fit(self) -> Policy:
+        if self.training_rows:
+            self.policy.trained = np.unique(prompt_keys(self.training_rows.feedback.part(TRAIN)))
         return self.policy
 
     def check(self, feedback: Feedback) -> None:
@@ -49,12 +58,29 @@ class PolicyModule(FeedbackModule):
         return last, total
 
     def on_validation_epoch_start(self) -> None:
-        self.tally = Tally()
+        self.tally = Tally(self.device)
 
     on_test_epoch_start = on_validation_epoch_start
 
-    def report(self, split: str) -> None:
-        metrics = self.tally.means(self.trainer)
-        if not self.trainer.sanity_checking:
-            self.results[split] = metrics
-            log_means(self, split, metrics)
+    def computed(self) -> dict[str, Any]:
+        return self.tally.means()
+
+    def members_of(self, records: Feedback) -> np.ndarray:
+        """The policy of each record's annotator; the largest cluster's, for a stranger: [records]."""
+        known, largest = self.policy.annotators, largest_member(self.policy.annotators)
+        lookup = [known.get(name, largest) for name in records.annotators]
+        return np.array([*lookup, largest])[records.annotator]
+
+    def predict_step(self, batch: Batch, batch_index: int) -> list[str]:
+        """A response to each row's prompt, from its annotator's policy."""
+        rows, members = batch.feedback, self.members_of(batch.feedback)
+        texts = np.empty(len(rows), object)
+        for own in group_indices(members):
+            prompts = [rows.prompts[at] for at in rows.prompt[own]]
+            seeds = [[run_seed(), at] for at in batch.records[own]]
+            texts[own] = sample(self.policy, prompts, 1, self.new_tokens, seeds, int(members[own[0]])).texts
+        return list(texts) if batch.weight else []
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["policy"] = {"members": self.policy.members, "annotators": self.policy.annotators}

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hetrlhf.data.datamodule import FeedbackDataModule, run_seed
+from hetrlhf.data.datamodule import run_seed
 from hetrlhf.data.loader import Batch
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import ANONYMOUS, TRAIN, Feedback
@@ -68,17 +68,17 @@ class ClusterDPO(DPO):
             raise InputError(f"{feedback.source}, data row {row}: ClusterDPO needs every row's annotator")
         self._require_enough_annotators(feedback)
 
-    def load_policy(self, feedback: Feedback) -> Policy:
-        return Policy(self.source_config(), [str(cluster) for cluster in range(self.clusters or 2)])
+    def load_policy(self, checkpoint: dict[str, Any] | None) -> Policy:
+        named = checkpoint["policy"] if checkpoint else {"members": list(map(str, range(self.clusters or 2)))}
+        return Policy(self.source_config(), **named)
 
-    def build(self, data: FeedbackDataModule) -> None:
-        super().build(data)
-        self._require_enough_annotators(data.feedback)  # tokenising may have left some with no record
-        count = len(self.policy.members)
-        if self.start == "words" and not self._known:
-            self._known = clusters_by_words(self.bank, data.feedback, count, run_seed())
-        self.membership = Membership(data.feedback, count, self.memory)
-        self.membership.begin(self._known, self.start == "annotator", run_seed())
+    def build(self, feedback: Feedback) -> None:
+        self._require_enough_annotators(feedback)  # tokenising may have left some with no record
+        count, known = len(self.policy.members), self.policy.annotators or self._known
+        if self.start == "words" and not known:
+            known = clusters_by_words(self.rows.bank, feedback, count, run_seed())
+        self.membership, self._settled = Membership(feedback, count, self.memory), False
+        self.membership.begin(known, self.start == "annotator", run_seed())
 
     def part_losses(self, records: Feedback) -> list[Callable[[], Tensor]]:
         """A policy runs once on each prompt: with gradients only if one of its annotators judged it."""
@@ -87,14 +87,14 @@ class ClusterDPO(DPO):
         for member in range(len(self.policy.members)):
             trains = np.isin(records.prompt, records.prompt[cluster == member])
             unchosen.append(records.select(~trains))
-            parts = parts_of_step(records.select(trains), self.bank)
+            parts = parts_of_step(records.select(trains), self.rows.bank)
             losses += [partial(self._own_loss, part, member) for part in parts]
         self._score(unchosen)
         return losses
 
     def record_metrics(self, records: Feedback, member: int = 0) -> dict[str, Tensor]:
         """Under each annotator's own policy; anyone unseen in training gets the largest cluster's."""
-        cluster = self.membership.cluster_of(records, strangers=self.membership.largest)
+        cluster = self.members_of(records)
         parts = [records.select(cluster == member) for member in range(len(self.policy.members))]
         metrics = list(self._metrics_by_member(parts).values())
         return {name: torch.cat([each[name] for each in metrics]) for name in metrics[0]}
@@ -110,36 +110,44 @@ class ClusterDPO(DPO):
         sizes = {f"clusters/size_{c}": float(size) for c, size in enumerate(self.membership.sizes)}
         self.log_dict(sizes | {"clusters/reassigned": float(moved)})
 
-    def on_train_end(self) -> None:
-        super().on_train_end()
-        _ = self.finished_model
-
-    @property
-    def finished_model(self) -> Policy:
+    def finish_fit(self) -> Policy:
         """The paper's last step: everyone is assigned afresh, on all their records, by the final policies."""
-        if self.policy.annotators:
-            return self.policy
-        training, rank, ranks = self.data.feedback.part(TRAIN), self.global_rank, self.trainer.world_size
-        by_prompt = np.argsort(training.prompt, kind="stable")
-        for records in np.array_split(by_prompt, -(-len(training) // _FINAL_RECORDS)):
-            self._score([training.select(np.array_split(records, ranks)[rank])] * len(self.policy.members))
-        self.policy.annotators = self.membership.settle(self._collected(counts=True))
-        return self.policy
+        if self.training_rows and not self._settled:
+            rows, self.rows = self.rows, self.training_rows
+            training, rank, ranks = self.rows.feedback.part(TRAIN), self.global_rank, self.trainer.world_size
+            by_prompt = np.argsort(training.prompt, kind="stable")
+            for records in np.array_split(by_prompt, -(-len(training) // _FINAL_RECORDS)):
+                self._score(
+                    [training.select(np.array_split(records, ranks)[rank])] * len(self.policy.members)
+                )
+            self.membership.settle(self._collected(counts=True))
+            self.policy.annotators, self.rows, self._settled = self.membership.by_name(), rows, True
+        return super().finish_fit()
 
     def on_train_start(self) -> None:
-        super().on_train_start()
         # Machines may round differently, and so guess differently.
         self.membership.load_state_dict(self.trainer.strategy.broadcast(self.membership.state_dict()))
-        self.policy.annotators = {}
+        self._settled = False
+
+    def on_validation_start(self) -> None:
+        if self.trainer.state.fn == "fit":
+            self.policy.annotators = self.membership.by_name()
+        else:
+            self.finish_fit()
+
+    on_test_start = on_validation_start
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.training_rows:
+            self.policy.annotators = self.membership.by_name()
+            checkpoint["membership"] = self.membership.state_dict()
         super().on_save_checkpoint(checkpoint)
-        checkpoint["membership"] = self.membership.state_dict()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        self.membership.load_state_dict(checkpoint["membership"])
-        self.policy.annotators = {}
+        if self.training_rows and "membership" in checkpoint:
+            self.membership.load_state_dict(checkpoint["membership"])
+            self._settled = False
 
     def _require_enough_annotators(self, feedback: Feedback) -> None:
         if (count := len(np.unique(feedback.part(TRAIN).annotator))) < (self.clusters or 2):
@@ -160,7 +168,7 @@ class ClusterDPO(DPO):
     def _metrics_by_member(self, parts: list[Feedback]) -> dict[int, dict[str, Tensor]]:
         """`parts` holds each member's records, of which there may be none."""
         outputs = self.policy.read(
-            [Request(self.bank.tokens_of(part), member) for member, part in enumerate(parts)]
+            [Request(self.rows.bank.tokens_of(part), member) for member, part in enumerate(parts)]
         )
         return {
             member: self.metrics_from(tokens, part.mentioned_items(), part)

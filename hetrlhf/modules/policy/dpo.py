@@ -8,7 +8,8 @@ from torch import Tensor
 
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback, Kind
-from hetrlhf.models.objective import preference_loss
+from hetrlhf.metrics.comparisons import correctness
+from hetrlhf.models.likelihood import Likelihood
 from hetrlhf.modules.policy.offline import OfflinePolicy
 from hetrlhf.training.parts import with_own_items
 from hetrlhf.training.reference_bank import ReferenceBank
@@ -18,7 +19,6 @@ class DPO(OfflinePolicy):
     """One policy for everyone: a reward's likelihood, with beta log(policy / reference) as the score."""
 
     kinds: ClassVar[tuple[Kind, ...]] = ("comparisons", "rankings")
-    bank: ReferenceBank
 
     def __init__(self, beta: float = 0.1, **offline: Any) -> None:
         """
@@ -35,15 +35,14 @@ class DPO(OfflinePolicy):
 
     def record_metrics(self, records: Feedback, member: int = 0) -> dict[str, Tensor]:
         items = records.mentioned_items()
-        return self.metrics_from(self.policy(self.bank.tokens_of(records), member), items, records)
+        return self.metrics_from(self.policy(self.rows.bank.tokens_of(records), member), items, records)
 
     def metrics_from(self, tokens: Tensor, items: np.ndarray, records: Feedback) -> dict[str, Tensor]:
         """`tokens` [items, tokens, 1] is a policy's output for the records' `items`."""
-        scores = self.beta * (tokens.sum((1, 2)) - self.bank.reference(items).to(tokens))
+        scores = self.beta * (tokens.sum((1, 2)) - self.rows.bank.reference(items).to(tokens))
         scores = scores[torch.from_numpy(with_own_items(records)[1].items)]
         values = torch.from_numpy(records.values).to(scores)
-        metrics = {"loss": preference_loss(records.kind, scores, values, "logistic")}
+        metrics = {"loss": Likelihood()(records.kind, scores, values)}
         if records.kind == "comparisons":
-            agreement = (scores[:, 0] - scores[:, 1]).detach().sign() * (2 * values[:, 0] - 1).sign()
-            metrics["accuracy"] = (1 + agreement) / 2
+            metrics["accuracy"] = correctness((scores[:, 0] - scores[:, 1]).detach(), values[:, 0])
         return metrics

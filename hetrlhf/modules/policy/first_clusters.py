@@ -4,8 +4,9 @@ import torch
 
 from hetrlhf.feedback.records import TRAIN, Feedback
 from hetrlhf.models.backbone import describe
-from hetrlhf.models.bayesian.fit import Training
-from hetrlhf.models.bayesian.groups import fit_groups
+from hetrlhf.models.bayesian import fit_bayesian_head
+from hetrlhf.models.clustering import fit_clusters
+from hetrlhf.models.pairs import Pairs
 from hetrlhf.runtime.tokens import to_ids
 from hetrlhf.training.bank import TokenBank
 
@@ -17,7 +18,9 @@ def clusters_by_words(bank: TokenBank, feedback: Feedback, count: int, seed: int
     embed = bank.backbone.model.get_input_embeddings()
     features = [embed(torch.tensor(to_ids(item.response))).mean(0) for item in bank.tokens_of(records)]
     records = records.compact()
-    training = Training(describe(records, torch.stack(features)), records)
-    head = training.personal(seed=seed)
-    _, cluster = fit_groups(head, training.basis(head), training.pairs, count)
+    representation = describe(records, torch.stack(features))
+    head = fit_bayesian_head(representation, records, seed=seed)
+    cluster = fit_clusters(
+        head, head.scorer(representation), Pairs.of(records), head.means[:-1], count
+    ).cluster
     return {name: own for name, own in zip(records.annotators, cluster.tolist(), strict=True) if own >= 0}

@@ -52,14 +52,14 @@ class Membership:
     def sizes(self) -> np.ndarray:
         return np.bincount(self.cluster[self.cluster != UNASSIGNED], minlength=self.clusters)
 
-    @property
-    def largest(self) -> int:
-        return int(self.sizes.argmax())
-
-    def cluster_of(self, records: Feedback, strangers: int = UNASSIGNED) -> np.ndarray:
+    def cluster_of(self, records: Feedback) -> np.ndarray:
         """[records]."""
-        cluster = np.append(self.cluster, UNASSIGNED)[records.annotator]
-        return np.where(cluster == UNASSIGNED, strangers, cluster)
+        return self.cluster[records.annotator]
+
+    def by_name(self) -> dict[str, int]:
+        """Each training annotator's cluster; the largest, for one who is not yet assigned."""
+        cluster = np.where(self.cluster == UNASSIGNED, self.sizes.argmax(), self.cluster)
+        return {self.names[at]: int(cluster[at]) for at in np.flatnonzero(self.labels)}
 
     def update(self, scored: Scored) -> int:
         """Take in a step's records, and return how many annotators moved."""
@@ -70,11 +70,9 @@ class Membership:
         self.reopen()
         return int((before != self.cluster).sum())
 
-    def settle(self, scored: Scored) -> dict[str, int]:
-        """Each training annotator's best cluster on these records alone."""
+    def settle(self, scored: Scored) -> None:
+        """Give each training annotator their best cluster on these records alone."""
         self.cluster = self._assigned(self._summed(scored)[0])
-        self.cluster[(self.cluster == UNASSIGNED) & (self.labels > 0)] = self.largest
-        return {self.names[at]: int(self.cluster[at]) for at in np.flatnonzero(self.labels)}
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"evidence": self.evidence.clone()}

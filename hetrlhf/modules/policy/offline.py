@@ -9,19 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hetrlhf.data.datamodule import FeedbackDataModule, run_seed
+from hetrlhf.data.datamodule import run_seed
 from hetrlhf.data.loader import Batch
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import TRAIN, VALIDATION, Feedback
 from hetrlhf.models.policy import Policy
-from hetrlhf.models.policy.goal import member_rewards, sample_basis
 from hetrlhf.models.policy.outcomes import log_ratios, sample_metrics
 from hetrlhf.models.policy.sampling import sample
 from hetrlhf.modules.policy.base import PolicyModule
 from hetrlhf.runs.manifest import read_manifest
 from hetrlhf.training.bank import TokenBank
 from hetrlhf.training.board import log_means, log_texts, of_policy, reward_metrics
-from hetrlhf.training.pacing import Pacer
+from hetrlhf.training.hyperparameters import configured
 from hetrlhf.training.parts import parts_of_step
 
 
@@ -47,15 +46,13 @@ class PreviewConfig:
 class OfflinePolicy(PolicyModule):
     """A subclass gives `record_metrics`, among them the loss."""
 
-    bank: TokenBank
-
     def __init__(self, preview: PreviewConfig | None = None, **common: Any) -> None:
         """
         Args:
             preview: the samples shown in TensorBoard.
         """
         super().__init__(**common)
-        self.preview = preview or PreviewConfig()
+        self.preview = configured(PreviewConfig, preview)
 
     def record_metrics(self, records: Feedback) -> dict[str, Tensor]:
         """The `loss` and any other metrics, each [records]."""
@@ -65,28 +62,29 @@ class OfflinePolicy(PolicyModule):
         """The batch's records as the loss wants them."""
         return batch.feedback
 
-    def load_policy(self, feedback: Feedback) -> Policy:
+    def load_policy(self, checkpoint: dict[str, Any] | None) -> Policy:
         return Policy(self.source_config())
 
     def make_bank(self, feedback: Feedback) -> TokenBank:
         return TokenBank(self.policy, feedback)
+
+    @property
+    def new_tokens(self) -> int:
+        return min(self.preview.max_new_tokens, self.policy.config.max_length // 2)
 
     def check(self, feedback: Feedback) -> None:
         super().check(feedback)
         if self.preview.reward:
             read_manifest(self.preview.reward)
 
-    def build(self, data: FeedbackDataModule) -> None:
-        self.policy = self.load_policy(data.feedback)
-        self.bank = self.make_bank(data.feedback)
-        self.screen(data, self.bank)
-        self._pacer = Pacer(self.bank)
+    def load_models(self, checkpoint: dict[str, Any] | None) -> None:
+        self.policy = self.load_policy(checkpoint)
         if self.preview.reward:
             self.add_reward_model(self.preview.reward)
 
     def part_losses(self, records: Feedback) -> list[Callable[[], Tensor]]:
         """Summed losses, each [] and of about one pass, that together cover the records."""
-        return [partial(self._summed_loss, part) for part in parts_of_step(records, self.bank)]
+        return [partial(self._summed_loss, part) for part in parts_of_step(records, self.rows.bank)]
 
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:
         last, total = self.backward_in_parts(self.part_losses(self.targets(batch)), batch.weight)
@@ -96,33 +94,27 @@ class OfflinePolicy(PolicyModule):
     def validation_step(self, batch: Batch, batch_index: int) -> None:
         with torch.autocast(self.device.type, enabled=False):
             metrics = self.record_metrics(self.targets(batch))
-        if batch.weight:
-            self.tally.add(metrics, len(batch.records))
+        self.tally.add(metrics, len(batch.records), counts=batch.weight > 0)
 
     test_step = validation_step
 
-    def on_train_batch_start(self, batch: Batch, batch_index: int) -> None:
-        self._pacer.before_step(self.trainer, batch, batch_index)
-
-    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_index: int) -> None:
-        self._pacer.after_step(self.trainer, batch_index)
-
     def on_train_epoch_end(self) -> None:
-        if not (self.preview.prompts and self.loggers):
-            return
-        policy, feedback = self.policy, self.data.feedback
-        shown = np.unique(feedback.part(VALIDATION if self.data.has(VALIDATION) else TRAIN).prompt)
+        if self.preview.prompts and self.loggers:
+            self._show_samples()
+        super().on_train_epoch_end()
+
+    def _show_samples(self) -> None:
+        policy, feedback = self.policy, self.rows.feedback
+        shown = np.unique(feedback.part(VALIDATION if (feedback.split == VALIDATION).any() else TRAIN).prompt)
         prompts = [feedback.prompts[index] for index in shown[: self.preview.prompts]]
-        new_tokens = min(self.preview.max_new_tokens, policy.config.max_length // 2)
+        seeds = [[run_seed(), at] for at in range(len(prompts))]
         for member in range(len(policy.members)):
-            samples = sample(
-                policy, prompts, 1, new_tokens, [[run_seed(), at] for at in range(len(prompts))], member
-            )
+            samples = sample(policy, prompts, 1, self.new_tokens, seeds, member)
             measured = sample_metrics(samples, log_ratios(policy, samples.items, member))
             metrics = {name: float(values.mean()) for name, values in measured.items()}
-            for reward_model in self.reward_models:
-                rewards = member_rewards(reward_model, sample_basis(reward_model, prompts, samples.texts))
-                metrics |= reward_metrics(reward_model, rewards.mean((0, 1)))
+            for model in self.reward_models:
+                rewards = model.head.anchored_rewards(model.represent_samples(prompts, samples.texts))
+                metrics |= reward_metrics(model, rewards.mean(0))
             log_means(self, "samples", of_policy(policy.members, member, metrics))
             log_texts(self, f"samples/{policy.members[member]}", prompts, samples.texts)
 

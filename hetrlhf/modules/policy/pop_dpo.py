@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from hetrlhf.data.datamodule import FeedbackDataModule, run_seed
+from hetrlhf.data.datamodule import run_seed
 from hetrlhf.data.loader import Batch
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.pooled import pooled_opinions
@@ -38,9 +38,8 @@ class POPDPO(DPO):
             raise InputError(f"model.smoothing cannot be negative, as {smoothing} is")
         self.alpha, self.sampled, self.smoothing = checked_alpha(float(alpha)), loss == "sampled", smoothing
 
-    def build(self, data: FeedbackDataModule) -> None:
-        data.feedback = pooled_opinions(data.feedback, self.alpha, self.smoothing)
-        super().build(data)
+    def usable(self, feedback: Feedback) -> Feedback:
+        return pooled_opinions(feedback, self.alpha, self.smoothing)
 
     def targets(self, batch: Batch) -> Feedback:
         if not (self.sampled and self.trainer.training):

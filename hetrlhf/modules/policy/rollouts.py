@@ -10,8 +10,9 @@ from hetrlhf.data.datamodule import run_seed
 from hetrlhf.data.loader import Batch
 from hetrlhf.feedback.records import Prompt
 from hetrlhf.models.policy import REFERENCE, Policy
-from hetrlhf.models.policy.goal import Goal, sample_basis
 from hetrlhf.models.policy.sampling import Samples, sample
+from hetrlhf.models.reward import RewardModel
+from hetrlhf.models.reward.objective import Objective
 from hetrlhf.modules.policy.ppo_config import RewardConfig, RolloutConfig
 from hetrlhf.runtime.tokens import Tokens
 from hetrlhf.training.ranks import from_all_ranks
@@ -20,52 +21,62 @@ _ENOUGH_SAMPLES = 256  # an anchor is then good to a sixteenth of a reward's sta
 
 
 class Episodes:
-    """Samples a batch's prompts, and measures the samples in the reward's basis.
+    """Samples a batch's prompts, and measures the samples as `Objective.measure` does.
 
-    `anchors` holds, by prompt, the mean basis [k] of the reference's samples: a member's offset, or liking
+    `anchors` holds, by prompt, the mean measures of the reference's samples: a member's offset, or liking
     for a prompt, would otherwise decide how much it counts in an aggregate. An anchor's error is such an
     offset too, so each rollout on a prompt adds samples to it; `anchor_counts` has their number.
     """
 
     def __init__(
-        self, policy: Policy, goals: list[Goal], reward: RewardConfig, rollout: RolloutConfig
+        self,
+        policy: Policy,
+        model: RewardModel,
+        objectives: list[Objective],
+        reward: RewardConfig,
+        rollout: RolloutConfig,
     ) -> None:
-        self.policy, self.goals, self.reward, self.rollout = policy, goals, reward, rollout
-        self.anchored = len(goals[0].members) > 1 or reward.pessimism is not None
+        self.policy, self.model, self.objectives = policy, model, objectives
+        self.reward, self.rollout = reward, rollout
+        self.anchored = len(objectives[0].weights) > 1 or reward.pessimism is not None
         self.anchors: dict[int, Tensor] = {}
         self.anchor_counts: Counter[int] = Counter()
 
     def draw(self, trainer: Trainer, batch: Batch, member: int, seed: list[int]) -> tuple[Samples, Tensor]:
-        """All ranks' samples, in the order of their prompts, and their basis [prompts, samples, k]."""
+        """All ranks' samples, in the order of their prompts, and measures [prompts, samples, columns]."""
         known = batch.feedback.prompts
         own = batch.feedback.prompt.tolist() if batch.weight else []
         if self.anchored:
             # A rollout adds to its prompts' anchors once; a held-out prompt needs only to have one.
             self._sharpen(trainer, known, own, _ENOUGH_SAMPLES if trainer.training and not member else 1)
-        prompts, items, texts, finished, bases = zip(
+        prompts, items, texts, finished, each = zip(
             *self._together(trainer, known, dict.fromkeys(own, seed), member, self.rollout.samples),
             strict=True,
         )
-        basis = torch.stack(bases)
+        measured = torch.stack(each)
         if self.anchored:
-            basis = basis - torch.stack([self.anchors[prompt] for prompt in prompts])[:, None]
+            measured = measured - torch.stack([self.anchors[prompt] for prompt in prompts])[:, None]
         flat_items, flat_texts = ([one for own in column for one in own] for column in (items, texts))
         return Samples(
             [known[prompt] for prompt in prompts], flat_items, flat_texts, torch.stack(finished)
-        ), basis
+        ), measured
 
-    def scores(self, samples: Samples, basis: Tensor, member: int) -> Tensor:
-        """The goal's reward, less the penalties: [prompts, samples]."""
+    def scores(self, samples: Samples, measured: Tensor, member: int) -> Tensor:
+        """The objective's reward, less the penalties: [prompts, samples]."""
         unfinished = self.reward.missing_eos_penalty * ~samples.finished
-        return self.goals[member].of_policy(basis) - unfinished - self.reward.length_penalty * samples.lengths
+        return (
+            self.objectives[member].of_policy(measured)
+            - unfinished
+            - self.reward.length_penalty * samples.lengths
+        )
 
     def _sharpen(self, trainer: Trainer, known: list[Prompt], own: list[int], enough: int) -> None:
         counts, more = self.anchor_counts, self.reward.anchor_samples
         wanting = {prompt: [run_seed(), 3, counts[prompt]] for prompt in own if counts[prompt] < enough}
-        for prompt, *_, basis in self._together(trainer, known, wanting, REFERENCE, more):
+        for prompt, *_, measured in self._together(trainer, known, wanting, REFERENCE, more):
             before = counts[prompt] * self.anchors.get(prompt, 0)
             counts[prompt] += more
-            self.anchors[prompt] = (before + basis.sum(0)) / counts[prompt]
+            self.anchors[prompt] = (before + measured.sum(0)) / counts[prompt]
 
     def _together(
         self, trainer: Trainer, known: list[Prompt], own: dict[int, list[int]], member: int, count: int
@@ -73,10 +84,14 @@ class Episodes:
         """`own` has this rank's prompts, each with its seed."""
         prompts, seeds = [known[prompt] for prompt in own], [[*own[prompt], prompt] for prompt in own]
         samples = sample(self.policy, prompts, count, self.rollout.max_new_tokens, seeds, member)
-        basis = sample_basis(self.goals[0].reward, prompts, samples.texts)
+        measured = (
+            self.objectives[0].measure(self.model.represent_samples(prompts, samples.texts))
+            if own
+            else torch.zeros(0)
+        )
         spans = [slice(at * count, (at + 1) * count) for at in range(len(own))]
         rows = [
-            (prompt, samples.items[span], samples.texts[span], samples.finished[at], basis[at].clone())
+            (prompt, samples.items[span], samples.texts[span], samples.finished[at], measured[span].clone())
             for at, (prompt, span) in enumerate(zip(own, spans, strict=True))
         ]
         return sorted(from_all_ranks(trainer, rows), key=lambda row: row[0])

@@ -1,11 +1,12 @@
 """Supervised fine-tuning: the likelihood of responses, given their prompts."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from hetrlhf.data.datamodule import FeedbackDataModule
+from hetrlhf.data.datamodule import leave_out
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import TRAIN, Feedback
 from hetrlhf.modules.policy.offline import OfflinePolicy
@@ -26,18 +27,31 @@ class SFT(OfflinePolicy):
                 "keep the rows to learn from, and drop that column"
             )
 
-    def build(self, data: FeedbackDataModule) -> None:
-        feedback = data.feedback
-        if feedback.kind == "comparisons":
-            data.leave_out(feedback.values[:, 0] == 0.5, "they are ties, so no response was chosen")
-            data.feedback = _chosen(data.feedback)
-        super().build(data)
-        self._lengths = np.array([count(item.response) for item in self.bank.tokens])
-        self._mean_length = self._lengths[data.feedback.part(TRAIN).items[:, 0]].mean()
+    def usable(self, feedback: Feedback) -> Feedback:
+        if feedback.kind != "comparisons":
+            return feedback
+        return _chosen(
+            leave_out(feedback, feedback.values[:, 0] == 0.5, "they are ties, so no response was chosen")
+        )
+
+    def build(self, feedback: Feedback) -> None:
+        tokens = self.rows.bank.tokens
+        self._mean_length = float(
+            np.mean([count(tokens[item].response) for item in feedback.part(TRAIN).items[:, 0]])
+        )
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["mean_length"] = self._mean_length
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if not self.training_rows:
+            self._mean_length = checkpoint["mean_length"]
 
     def record_metrics(self, records: Feedback) -> dict[str, Tensor]:
         """The divisor is the training responses' mean length, so every token weighs the same in any step."""
-        log_probabilities = self.policy([self.bank.tokens[item] for item in records.items[:, 0]])
+        log_probabilities = self.policy([self.rows.bank.tokens[item] for item in records.items[:, 0]])
         return {"loss": -log_probabilities.sum((1, 2)) / self._mean_length}
 
 

@@ -1,16 +1,12 @@
 """A head for each rated axis (Experiment 2)."""
 
-from typing import cast
-
 import numpy as np
-import torch
-from torch import Tensor
 
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import TRAIN, Feedback
 from hetrlhf.models.axes_head import AxesHead
 from hetrlhf.models.backbone import Backbone
-from hetrlhf.models.head import POPULATION, Representation
+from hetrlhf.models.head import POPULATION
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.modules.reward.base import RewardModule
 
@@ -32,14 +28,3 @@ class AxesReward(RewardModule):
         return RewardModel(
             backbone, head, "axis", training.axes, dict.fromkeys(training.annotators, POPULATION)
         )
-
-    def record_losses(self, representation: Representation, feedback: Feedback) -> Tensor:
-        ratings = torch.from_numpy(feedback.values).to(representation.features)
-        return cast(AxesHead, self.working.head).loss(
-            representation, torch.from_numpy(feedback.items[:, 0]), ratings
-        )
-
-    def finish(self, working: RewardModel, representation: Representation, training: Feedback) -> RewardModel:
-        if working.backbone.fully_frozen:
-            cast(AxesHead, working.head).solve(representation, training)
-        return working

@@ -2,37 +2,41 @@
 
 import copy
 from functools import partial
-from typing import Any, ClassVar
+from types import SimpleNamespace
+from typing import Any, ClassVar, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from hetrlhf.data.datamodule import FeedbackDataModule
-from hetrlhf.data.loader import Batch
+from hetrlhf.data.datamodule import run_seed
+from hetrlhf.data.loader import Batch, Batching
+from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import TRAIN, VALIDATION, Feedback, Kind
 from hetrlhf.metrics.measure import log_loss, measure, metric_for
 from hetrlhf.models.backbone import Backbone, BackboneConfig
-from hetrlhf.models.head import Representation
-from hetrlhf.models.objective import preference_loss
+from hetrlhf.models.descent import seeded
+from hetrlhf.models.representation import Representation
 from hetrlhf.models.reward import RewardModel
-from hetrlhf.modules.base import FeedbackModule
+from hetrlhf.models.reward.soundness import require_sound
+from hetrlhf.modules.base import FeedbackModule, Rows
 from hetrlhf.modules.optimizer import OptimizerConfig, adamw
+from hetrlhf.runs.reward import packed, unpacked
 from hetrlhf.training.bank import FeatureBank
-from hetrlhf.training.pacing import Pacer
 from hetrlhf.training.parts import parts_of_step, with_own_items
 from hetrlhf.training.ranks import over_ranks
-from hetrlhf.training.reporting import log_metrics
 
 
 class RewardModule(FeedbackModule):
-    """Trains in two stages: gradient steps on the backbone and a head, then `finish` on fixed features.
+    """Trains in two stages: gradient steps on the backbone and a head, then `finish_fit` on fixed features.
 
     On a fully frozen backbone there is only the second stage, and an epoch is a single step.
     """
 
     kinds: ClassVar[tuple[Kind, ...]] = ("comparisons", "rankings")
     working: RewardModel
+    """The model that the gradient steps train."""
+
+    _stamp = 0  # counts the times that the backbone's weights have changed
 
     def __init__(
         self, backbone: BackboneConfig | None = None, optimizer: OptimizerConfig | None = None
@@ -40,16 +44,16 @@ class RewardModule(FeedbackModule):
         super().__init__(backbone, optimizer)
         self.choice: dict[str, Any] = {}
         """Where there were `rivals`: the name of the head `kept`, and each one's `validation_log_loss`."""
-        self._stamp = 0  # counts the times that the backbone's weights have changed
-        self._finished: list[RewardModel] = []  # in a list, to keep it out of checkpoints
+        self.aside = SimpleNamespace(finished=None)
+        """Modules that must stay out of the state_dict, and where they are when this one moves."""
 
     def start(self, backbone: Backbone, training: Feedback) -> RewardModel:
-        """The model that the gradient steps train."""
+        """The `working` model."""
         raise NotImplementedError
 
     def finish(self, working: RewardModel, representation: Representation, training: Feedback) -> RewardModel:
-        """The model to keep. `working` has a copy of the trained head, on the CPU."""
-        raise NotImplementedError
+        """The model to keep. `working` has a copy of the head on the CPU, after its `fit` if `fits_head`."""
+        return working
 
     def rivals(
         self, working: RewardModel, representation: Representation, training: Feedback
@@ -64,178 +68,183 @@ class RewardModule(FeedbackModule):
         """Whether to encode the training texts again with the final weights, for `finish` and the anchors."""
         return True
 
-    def solves_head(self) -> bool:
-        """Whether there is only the second stage."""
-        return self.backbone.fully_frozen
+    def takes_steps(self) -> bool:
+        """Whether there is a first stage."""
+        return not self.backbone.fully_frozen or self.has_own_losses()
+
+    def has_own_losses(self) -> bool:
+        """Only gradient steps follow a subclass's `record_losses`, so they alone then train its head."""
+        return type(self).record_losses is not RewardModule.record_losses
+
+    def fits_head(self) -> bool:
+        """Whether the second stage begins with the head's own `fit`."""
+        return not self.takes_steps()
 
     def load_backbone(self) -> Backbone:
         return Backbone(self.source_config())
 
     def record_losses(self, representation: Representation, feedback: Feedback) -> Tensor:
         """[records], for records whose items index `representation`."""
-        items, head = torch.from_numpy(feedback.items).to(self.device), self.working.head
-        scores = head(representation, items, self._lookup[feedback.annotator, None].to(self.device))
-        return preference_loss(feedback.kind, scores, torch.from_numpy(feedback.values).to(scores), head.link)
+        member = self._lookup[feedback.annotator].to(self.device)
+        return self.working.head.loss(representation, feedback, member)
 
     @property
     def backbone(self) -> Backbone:
-        return self.bank.backbone
-
-    @property
-    def finished_model(self) -> RewardModel:
-        return self.reward_model
+        return self.aside.backbone
 
     @property
     def reward_model(self) -> RewardModel:
-        """The finished model, as `hetrlhf.load` will give it."""
-        if not self._finished:
+        """What `finish_fit` made."""
+        if self.aside.finished is None:
+            raise InputError("this module has no finished model yet: fit it, or call its `finish_fit`")
+        return self.aside.finished
+
+    @property
+    def batching(self) -> Batching:
+        return Batching(self.rows.feedback, whole=not self.takes_steps())
+
+    def load_models(self, checkpoint: dict[str, Any] | None) -> None:
+        self.aside.backbone = self.load_backbone()
+        if checkpoint:
+            self.working = unpacked(self.backbone, *checkpoint["working"]).train()
+
+    def make_bank(self, feedback: Feedback) -> FeatureBank:
+        return FeatureBank(self.backbone, feedback)
+
+    def build(self, feedback: Feedback) -> None:
+        if not hasattr(self, "working"):
+            self.working = self.start(self.backbone, feedback.part(TRAIN).compact())
+        if self.takes_steps():  # now, and not after hours of them
+            require_sound(self.working.head, self.rows.bank.stored[:8], len(self.working.members))
+        self._lookup = self.working.member_lookup(feedback)
+        self._trained = torch.zeros(len(feedback), dtype=torch.bool)
+
+    def finish_fit(self) -> RewardModel:
+        if self.aside.finished is None and self.training_rows:
             representation, training = self.training_features(fresh=self.needs_final_features())
-            held, judged = self.data.feedback.part(VALIDATION), None
+            held, judged, own = self.training_rows.feedback.part(VALIDATION), None, None
             if self.has_rivals() and len(held.pairs()):
                 judged = self.features_of(held), held.compact()
-            # One rank fits it for all, so that they cannot disagree on a head or a cluster.
-            model: Any = (
-                self._finish(representation, training, judged) if self.trainer.is_global_zero else None
-            )
-            if self.trainer.world_size > 1:
-                if model is not None:
-                    del model.backbone
-                model, self.choice = self.trainer.strategy.broadcast((model, self.choice))
-                model.backbone = self.backbone
-            self._finished, self._finished_lookup = [model], model.member_lookup(self.data.feedback)
-        return self._finished[0]
-
-    def _finish(
-        self, representation: Representation, training: Feedback, held: tuple[Representation, Feedback] | None
-    ) -> RewardModel:
-        working = self.working
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
-            head = copy.deepcopy(working.head).cpu()
-            copied = RewardModel(
-                working.backbone, head, working.member_kind, working.members, working.annotators
-            )
-            model = self.finish(copied, representation, training)
-            if held:
-                models = {"personal": model} | self.rivals(copied, representation, training)
-                losses = {
-                    name: log_loss(each.head, *held, each.member_lookup(held[1]))
-                    for name, each in models.items()
-                }
-                self.choice = {"kept": min(losses, key=losses.__getitem__), "validation_log_loss": losses}
-                model = models[self.choice["kept"]]
-            model.summarise(representation, training)
-        return model
+            if self.trainer.is_global_zero:  # for all, so that they cannot disagree on a head or a cluster
+                with torch.inference_mode(False), torch.autocast("cpu", enabled=False), seeded(run_seed()):
+                    own = packed(self._finish(representation, training, judged))
+            finished: Any = self.trainer.strategy.broadcast((own, self.choice))
+            self.aside.finished, self.choice = unpacked(self.backbone, *finished[0]), finished[1]
+        return self.reward_model
 
     def training_features(self, fresh: bool) -> tuple[Representation, Feedback]:
         """The records trained on, renumbered, and their items' features."""
-        trained = self._trained_on_any_rank().numpy()
-        training = self.data.feedback.select(trained if trained.any() else self.data.feedback.split == TRAIN)
+        trained, feedback = self._trained_on_any_rank().numpy(), cast(Rows, self.training_rows).feedback
+        training = feedback.select(trained if trained.any() else feedback.split == TRAIN)
         return self.features_of(training, fresh), training.compact()
 
     def features_of(self, records: Feedback, fresh: bool = True) -> Representation:
         """For the items of `records.compact()`: from the present weights, or from when each last trained."""
-        oldest = self._stamp if fresh else 0
+        bank, oldest = cast(Rows, self.training_rows).bank, self._stamp * fresh
         with torch.inference_mode(False):
-            return self.bank.fetch_together(
-                records.mentioned_items(), self._stamp, oldest, self.trainer.strategy
-            )
-
-    def build(self, data: FeedbackDataModule) -> None:
-        self.bank = FeatureBank(self.load_backbone(), data.feedback)
-        self.screen(data, self.bank)
-        data.whole = self.solves_head()
-        self.working = self.start(self.backbone, data.feedback.part(TRAIN).compact())
-        self._lookup = self.working.member_lookup(data.feedback)
-        self._pacer = Pacer(self.bank)
-        self.metric = metric_for(data.feedback)
-        self._trained = torch.zeros(len(data.feedback), dtype=torch.bool)
+            return bank.fetch_together(records.mentioned_items(), self._stamp, oldest, self.trainer.strategy)
 
     def configure_optimizers(self) -> Any:
-        return adamw(self.optimizer_config, self.working.backbone, self.working.head)
+        return adamw(self.optimizer_config, self.backbone, self.working.head)
 
     def training_step(self, batch: Batch, batch_index: int) -> Tensor:
         self._trained[batch.records] |= batch.weight > 0
         head = self.working.head
-        if self.solves_head():
-            _ = self.reward_model
-            return 0 * torch.stack([weight.sum() for weight in head.parameters()]).sum()
-        self._finished.clear()
-        losses = [partial(self._summed_loss, part) for part in parts_of_step(batch.feedback, self.bank)]
+        if not self.takes_steps():
+            self.finish_fit()
+            return 0 * sum(map(torch.sum, head.parameters()), torch.zeros((), requires_grad=True))
+        self.aside.finished = None
+        losses = [partial(self._summed_loss, part) for part in parts_of_step(batch.feedback, self.rows.bank)]
         loss, total = self.backward_in_parts(losses, batch.weight)
         self.log_loss(total, batch.weight * len(batch.records))
         # Each record carries an equal part of the prior.
         return loss + head.penalty() * len(batch.records) / self.counts["train_records"] * batch.weight
 
-    def _summed_loss(self, records: Feedback) -> Tensor:
-        items, records = with_own_items(records)
-        return self.record_losses(self.bank.encode(items, self._stamp), records).sum()
-
-    def on_train_batch_start(self, batch: Batch, batch_index: int) -> None:
-        self._pacer.before_step(self.trainer, batch, batch_index)
-
-    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_index: int) -> None:
-        self._pacer.after_step(self.trainer, batch_index)
-
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self._stamp += not self.working.backbone.fully_frozen
-
-    def on_train_end(self) -> None:
-        super().on_train_end()
-        _ = self.reward_model
-
-    def validation_step(self, batch: Batch, batch_index: int) -> None:
-        if not batch.weight:
-            return
-        items, feedback = with_own_items(batch.feedback)
-        with torch.autocast(self.device.type, enabled=False):
-            representation = self.bank.fetch(items, self._stamp, self._stamp)
-            if self._finished:
-                measure(self.metric, self.reward_model.head, representation, feedback, self._finished_lookup)
-            else:
-                measure(
-                    self.metric, self.working.head, representation.to(self.device), feedback, self._lookup
-                )
-
-    test_step = validation_step
+        self._stamp += not self.backbone.fully_frozen
 
     def on_validation_start(self) -> None:
-        # Outside a fit, it is the finished model that is asked about.
-        if self.trainer.state.fn != "fit":
-            _ = self.reward_model
+        """Outside a fit, it is the finished model that is asked about."""
+        feedback, fitting = self.rows.feedback, self.trainer.state.fn == "fit"
+        model = self.aside.measured = (self.aside.finished or self.working) if fitting else self.finish_fit()
+        if model.member_kind == "axis" and feedback.axes != model.members:
+            raise InputError(f"{feedback.source}: set data.axes to the model's, {model.members}")
+        self.aside.lookup = model.member_lookup(feedback)
+        self.aside.metric = metric_for(feedback).to(self.device)
 
     on_test_start = on_validation_start
 
+    def validation_step(self, batch: Batch, batch_index: int) -> None:
+        if batch.weight:
+            items, feedback = with_own_items(batch.feedback)
+            with torch.autocast(self.device.type, enabled=False):
+                features = self.rows.bank.fetch(items, self._stamp, self._stamp)
+                features = features.to(self.device) if self.aside.measured is self.working else features
+                measure(self.aside.metric, self.aside.measured.head, features, feedback, self.aside.lookup)
+
+    test_step = validation_step
+
+    def computed(self) -> dict[str, Any]:
+        return self.aside.metric.compute()
+
+    def predict_step(self, batch: Batch, batch_index: int) -> Tensor:
+        """The rewards of each row's responses, in the row's order, under its annotator: [rows, responses]."""
+        model, rows = self.reward_model, batch.feedback.compact()
+        items, member = torch.from_numpy(rows.items), model.member_of(rows)[:, None]
+        with torch.autocast(self.device.type, enabled=False):
+            return model.head(self.backbone.represent(rows), items, member)[: None if batch.weight else 0]
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint["trained_records"] = self._trained_on_any_rank()[self.data.feedback.split == TRAIN]
-        if not (self.needs_final_features() or self.backbone.fully_frozen):
-            # The finished model is summarised from these, and the weights that gave them are gone.
-            items = self._training_items
-            self.bank.share(items, self.trainer.strategy)
-            checkpoint["features"] = (self.bank.stored.features[items], self.bank.stamp[items], self._stamp)
+        checkpoint["working"], checkpoint["choice"] = packed(self.working), self.choice
+        checkpoint["finished"] = self.aside.finished and packed(self.aside.finished)
+        if rows := self.training_rows:
+            checkpoint["trained_records"] = self._trained_on_any_rank()[rows.feedback.split == TRAIN]
+            if not (self.needs_final_features() or self.backbone.fully_frozen):
+                # The finished model is summarised from these, and the weights that gave them are gone.
+                bank, items = rows.bank, rows.feedback.part(TRAIN).mentioned_items()
+                bank.share(items, self.trainer.strategy)
+                checkpoint["features"] = (bank.stored.features[items], bank.stamp[items], self._stamp)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["state_dict"].pop("working.mean_basis", None)  # format 1 kept zeros there
         super().on_load_checkpoint(checkpoint)
-        if saved := checkpoint.get(type(self.data).__qualname__):
-            self.data.load_state_dict(saved)  # Lightning would check the rows only after they are used here
-        self._trained[self.data.feedback.split == TRAIN] = checkpoint["trained_records"]
-        self._finished.clear()
-        self.bank.forget()
-        if "features" in checkpoint:
-            items = self._training_items
-            self.bank.stored.features[items], self.bank.stamp[items], self._stamp = checkpoint["features"]
+        # With no data to finish it on, a head stays as the gradient steps left it.
+        finished = checkpoint.get("finished") or (None if self.training_rows else checkpoint["working"])
+        self.aside.finished = finished and unpacked(self.backbone, *finished)
+        self.choice = checkpoint.get("choice", {})
+        if rows := self.training_rows:
+            self._trained[rows.feedback.split == TRAIN] = checkpoint.get("trained_records", True)
+            rows.bank.forget()
+            if "features" in checkpoint:
+                items = rows.feedback.part(TRAIN).mentioned_items()
+                rows.bank.stored.features[items], rows.bank.stamp[items], self._stamp = checkpoint["features"]
 
-    @property
-    def _training_items(self) -> np.ndarray:
-        return self.data.feedback.part(TRAIN).mentioned_items()
+    @torch.enable_grad()
+    def _finish(
+        self, representation: Representation, training: Feedback, held: tuple[Representation, Feedback] | None
+    ) -> RewardModel:
+        working = copy.deepcopy(self.working, {id(self.backbone): self.backbone})
+        records = representation, training, working.member_of(training)
+        working.head.cpu().eval()
+        if self.fits_head():
+            working.head = working.head.fit(*records).eval()
+        else:
+            torch.no_grad(working.head.observe)(*records)
+        model = self.finish(working, representation, training)
+        if held:
+            models = {"personal": model} | self.rivals(working, representation, training)
+            losses = {
+                name: log_loss(own.head, *held, own.member_lookup(held[1])) for name, own in models.items()
+            }
+            self.choice = {"kept": min(losses, key=losses.__getitem__), "validation_log_loss": losses}
+            model = models[self.choice["kept"]]
+        model.summarise(representation, training)
+        return model
+
+    def _summed_loss(self, records: Feedback) -> Tensor:
+        items, records = with_own_items(records)
+        return self.record_losses(self.rows.bank.encode(items, self._stamp), records).sum()
 
     def _trained_on_any_rank(self) -> Tensor:
         return over_ranks(self._trained.int(), "max", self.trainer.strategy).bool()
-
-    def report(self, split: str) -> None:
-        self.trainer.strategy.barrier()  # the metric's own collectives do not go through the strategy
-        if not self.trainer.sanity_checking:
-            self.results[split] = self.metric.compute()
-            log_metrics(self, split, self.results[split])
-        with torch.inference_mode(False):  # or a later fit could not add to its new states
-            self.metric.reset()

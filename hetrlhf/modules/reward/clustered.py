@@ -4,16 +4,22 @@ from typing import Any, Literal
 
 import torch
 
+from hetrlhf.data.datamodule import run_seed
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import TRAIN, Feedback
 from hetrlhf.models.backbone import Backbone
 from hetrlhf.models.clustering import fit_clusters
-from hetrlhf.models.head import Representation
+from hetrlhf.models.head import POPULATION
+from hetrlhf.models.linear_head import LinearHead
+from hetrlhf.models.pairs import Pairs
+from hetrlhf.models.representation import Representation
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.modules.reward.shared import SharedReward
 from hetrlhf.runs.folder import load
 from hetrlhf.runs.manifest import read_manifest, run_digest
 from hetrlhf.training.reporting import log_clustering
+
+_LEAST_RIDGE = 1e-3
 
 
 class ClusteredReward(SharedReward):
@@ -52,29 +58,34 @@ class ClusteredReward(SharedReward):
     def has_rivals(self) -> bool:
         return False  # clusters were asked for
 
+    def fits_head(self) -> bool:
+        return not self.shared_run and super().fits_head()
+
     def load_backbone(self) -> Backbone:
         if not self.shared_run:
             return super().load_backbone()
         shared = load(self.shared_run, "fp32", "cpu", self.backbone_config.trust_remote_code)
         self.sources["the shared run's files"] = run_digest(self.shared_run)
-        self._source = [shared.head]  # in a list, so that it stays on the CPU and out of checkpoints
+        self.aside.shared = shared
         return shared.backbone.freeze()
 
     def finish(self, working: RewardModel, representation: Representation, training: Feedback) -> RewardModel:
-        source = (
-            self._source[0] if self.shared_run else super().finish(working, representation, training).head
-        )
+        shared = self.aside.shared if self.shared_run else super().finish(working, representation, training)
+        source, prior = shared.head, None
+        if type(source) is LinearHead:  # the paper's M step is the plain estimator, with its own ridge
+            population = source.weights().detach()[POPULATION]
+            prior = population, torch.eye(len(population)) / max(source.ridge, _LEAST_RIDGE)
         found = fit_clusters(
             source,
-            representation,
-            training,
+            source.scorer(representation),
+            Pairs.of(training),
+            source.weights().detach()[shared.member_lookup(training)[:-1]],
             self.clusters,
+            prior=prior,
             soft=self.assignment == "soft",
             restarts=self.restarts,
-            ridge=getattr(source, "ridge", 1.0),
-            bound=self.bound,
-            seed=torch.initial_seed() % 2**32,
+            seed=run_seed(),
         )
         log_clustering(self, found.history, self.clusters)
-        cluster_of = dict(zip(training.annotators, found.assignment.argmax(-1).tolist(), strict=True))
+        cluster_of = dict(zip(training.annotators, found.cluster.clamp(min=0).tolist(), strict=True))
         return RewardModel.clustered(working.backbone, found.head, cluster_of)

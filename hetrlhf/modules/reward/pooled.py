@@ -1,24 +1,32 @@
 """One reward for everyone: the paper's Naive."""
 
-from typing import Literal
+import copy
+from typing import ClassVar, Literal
 
 from hetrlhf.data.datamodule import run_seed
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.functional.likelihoods import Link
 from hetrlhf.models.backbone import Backbone, BackboneConfig
-from hetrlhf.models.bayesian import fit_bayesian_head
-from hetrlhf.models.head import Head, Representation
+from hetrlhf.models.bayesian import BayesianHead
+from hetrlhf.models.descent import seeded
+from hetrlhf.models.head import Head, HeadType
+from hetrlhf.models.likelihood import Likelihood
 from hetrlhf.models.linear_head import LinearHead
+from hetrlhf.models.representation import Representation
 from hetrlhf.models.reward import RewardModel
+from hetrlhf.models.storable import described
 from hetrlhf.modules.optimizer import OptimizerConfig
 from hetrlhf.modules.reward.base import RewardModule
 
+_WORKING_RANK = 8
 Estimator = Literal["bayesian", "plain"]
 
 
 class PooledReward(RewardModule):
     """One reward for everyone."""
+
+    personal: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -30,6 +38,8 @@ class PooledReward(RewardModule):
         bound: float | None = None,
         ridge: float = 0.01,
         solver: Literal["exact", "sgd"] = "exact",
+        head: HeadType | None = None,
+        likelihood: Likelihood | None = None,
     ) -> None:
         """
         Args:
@@ -38,12 +48,14 @@ class PooledReward(RewardModule):
             estimator: bayesian learns how far to shrink; plain is the paper's maximum likelihood. The
                 default is plain for a fine-tuned pooled model or with a probit link, a projection or a
                 bound, and bayesian otherwise.
-            link: turns a difference of rewards into a probability. Rankings always use Plackett-Luce.
+            link: turns a difference of rewards into a probability.
             projection: project the features to this many dimensions before the heads.
             bound: the largest norm of a head.
             ridge: the plain estimator's penalty on its head; 0 is the paper's.
             solver: on a fully frozen backbone, exact fits the head in one step; sgd trains the plain
                 estimator's head by AdamW, as the paper does.
+            head: a head of your own, or a peer's, in place of the estimator's.
+            likelihood: a model of comparisons of your own, for any head.
         """
         super().__init__(backbone, optimizer)
         needs_plain = link != "logistic" or projection is not None or bound is not None or solver == "sgd"
@@ -53,42 +65,51 @@ class PooledReward(RewardModule):
             raise InputError(
                 "model.projection and model.bound must be positive, and model.ridge not negative"
             )
-        self.bayesian = (
-            estimator == "bayesian" if estimator else not needs_plain and self.shrinks_by_default()
-        )
+        if (head and (estimator or projection or bound)) or (link != "logistic" and (head or likelihood)):
+            raise InputError("model.head and model.likelihood replace model.estimator and its settings")
+        shrinks = (self.personal or self.backbone_config.frozen == 1) and not self.has_own_losses()
+        self.bayesian = estimator == "bayesian" if estimator else shrinks and not (needs_plain or head)
         self.link, self.projection, self.bound, self.ridge = link, projection, bound, ridge
         self.estimator, self.solver = estimator, solver
+        self.aside.head, self.aside.likelihood = head, likelihood
 
-    def solves_head(self) -> bool:
-        return super().solves_head() and self.solver == "exact"
+    def takes_steps(self) -> bool:
+        return super().takes_steps() or self.solver == "sgd"
 
-    def shrinks_by_default(self) -> bool:
-        return self.backbone_config.frozen == 1
-
-    def check(self, feedback: Feedback) -> None:
-        super().check(feedback)
-        if feedback.kind == "rankings" and self.link != "logistic":
-            raise InputError(f"{feedback.source}: rankings use Plackett-Luce, which has no probit form")
+    def fits_head(self) -> bool:
+        if self.aside.head is None:
+            return not (self.bayesian or self.takes_steps())
+        return self.solver == "exact" and not self.has_own_losses()
 
     def needs_final_features(self) -> bool:
         # One member's anchor shifts every score alike, which is not worth a sixth of an epoch.
-        return self.bayesian or self.working.member_kind != "population"
+        return self.bayesian or self.fits_head() or self.working.member_kind != "population"
 
     def start(self, backbone: Backbone, training: Feedback) -> RewardModel:
-        return self.with_members(backbone, self.plain_head(backbone, members=1), training)
+        width, members = backbone.width, len(training.annotators) if self.personal else 1
+        if self.aside.head:
+            head = self.aside.head(width, members)
+            self.hparams["head"] = described(head)  # in a checkpoint, this stands in for what made it
+        elif self.bayesian and self.personal:  # low-rank and shrunk, so the features suit the final head
+            head = LinearHead(width, members, _WORKING_RANK, ridge=self.ridge, tied=True)
+        else:
+            head = LinearHead(width, members, self.projection, self.bound, self.link, self.ridge)
+        if not isinstance(head, Head) or (self.takes_steps() and not list(head.parameters())):
+            raise InputError("model.head must make a Head, with parameters unless the backbone is frozen")
+        head.likelihood = copy.deepcopy(self.aside.likelihood or head.likelihood)
+        make = RewardModel.personal if self.personal else RewardModel.pooled
+        return make(backbone, head, training.annotators)
 
     def finish(self, working: RewardModel, representation: Representation, training: Feedback) -> RewardModel:
-        if self.bayesian:
-            return self.with_members(working.backbone, self.bayesian_head(representation, training), training)
-        if self.solves_head() and isinstance(working.head, LinearHead):
-            working.head.solve(representation, training, working.member_of(training))
-        return working
+        if not self.bayesian:
+            return working
+        return working.with_head(bayesian_like(working, representation, training, self.personal))
 
-    def plain_head(self, backbone: Backbone, members: int) -> LinearHead:
-        return LinearHead(backbone.width, members, self.projection, self.bound, self.link, self.ridge)
 
-    def bayesian_head(self, representation: Representation, training: Feedback) -> Head:
-        return fit_bayesian_head(representation, training, rank=0, seed=run_seed())
-
-    def with_members(self, backbone: Backbone, head: Head, training: Feedback) -> RewardModel:
-        return RewardModel.pooled(backbone, head, training.annotators)
+def bayesian_like(
+    model: RewardModel, items: Representation, training: Feedback, personal: bool
+) -> BayesianHead:
+    """A Bayesian head under the likelihood of `model`: for each of its members, or one for everyone."""
+    head = BayesianHead(model.backbone.width, *((len(model.members), None) if personal else (1, 0)))
+    with seeded(run_seed()):
+        return head.replaced(likelihood=model.head.likelihood).fit(items, training, model.member_of(training))

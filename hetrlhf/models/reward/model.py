@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -12,15 +13,14 @@ from hetrlhf.errors import InputError
 from hetrlhf.feedback.identity import trained_keys
 from hetrlhf.feedback.io.cells import identifier
 from hetrlhf.feedback.read import read_feedback
-from hetrlhf.feedback.records import PADDING, Feedback
+from hetrlhf.feedback.records import ANONYMOUS, PADDING, UNSPLIT, Feedback, Prompt
 from hetrlhf.functional.aggregation import member_shares
-from hetrlhf.functional.numerics import checked_alpha
-from hetrlhf.models.aggregated import AggregatedReward
 from hetrlhf.models.backbone import Backbone
-from hetrlhf.models.bayesian import BayesianHead
-from hetrlhf.models.evidence import Curvature, Evidence
-from hetrlhf.models.head import POPULATION, Head, Representation
+from hetrlhf.models.head import POPULATION, Head
 from hetrlhf.models.members import EVERYONE, find_member, require_exact_ids
+from hetrlhf.models.representation import Representation
+from hetrlhf.models.reward.objective import Objective, Rule, as_rule
+from hetrlhf.models.reward.soundness import require_sound
 
 logger = logging.getLogger(__name__)
 
@@ -37,10 +37,6 @@ class RewardModel(nn.Module):
         clusters: each annotator's cluster, where the run has clusters.
     """
 
-    mean_basis: Tensor
-    """[k], the basis averaged over the responses of the training records."""
-    curvature: Curvature | None = None
-    """What confidence sets need, unless the head has a posterior of its own."""
     trained: np.ndarray | None = None
     """Hashes of the training records, if they were kept."""
 
@@ -57,7 +53,6 @@ class RewardModel(nn.Module):
         self.backbone, self.head = backbone, head
         self.member_kind, self.members = member_kind, members
         self.annotators, self.clusters = annotators, clusters
-        self.register_buffer("mean_basis", torch.zeros(head.weights().shape[1]))
 
     @classmethod
     def pooled(cls, backbone: Backbone, head: Head, annotators: list[str]) -> Self:
@@ -75,8 +70,12 @@ class RewardModel(nn.Module):
     @classmethod
     def clustered(cls, backbone: Backbone, head: Head, clusters: dict[str, int]) -> Self:
         """A member for each of the head's clusters; `clusters` gives each annotator's."""
-        members = [str(cluster) for cluster in range(len(head.weights()) - 1)]
+        members = [str(cluster) for cluster in range(head.count)]
         return cls(backbone, head, "cluster", members, clusters, clusters)
+
+    def with_head(self, head: Head) -> Self:
+        """The same members, on another head."""
+        return type(self)(self.backbone, head, self.member_kind, self.members, self.annotators, self.clusters)
 
     def member_lookup(self, feedback: Feedback) -> Tensor:
         """The member for each of `feedback.annotators`, then for ANONYMOUS: [annotators + 1].
@@ -105,34 +104,36 @@ class RewardModel(nn.Module):
             counts = counts.clamp(min=1)  # an adapted pooled run's first member may have no named annotator
         return counts / counts.sum()
 
-    @property
-    def summarised(self) -> bool:
-        """Whether `summarise` has given the members their anchors."""
-        return self.trained is not None or bool(self.mean_basis.any())
-
     def anchors(self) -> Tensor:
         """Each member's mean reward over the training responses: [members]."""
-        return self.head.weights()[:POPULATION] @ self.mean_basis
+        return self.head.anchors()
 
-    def anchored_basis(self, representation: Representation) -> Tensor:
-        """The basis in which each member's mean training reward is zero: [items, k]."""
-        return self.head.basis(representation) - self.mean_basis
+    def objective(
+        self, member: int | None, alpha: float | Rule = 0, pessimism: float | None = None
+    ) -> Objective:
+        """What a policy follows: one member's reward or, for None, all members' under `alpha` or a rule.
+
+        `pessimism` is a confidence level, to take the worst weights in each member's confidence set.
+        """
+        members = slice(len(self.members)) if member is None else slice(member, member + 1)
+        shares = self.member_weights() if member is None else torch.ones(1)
+        return Objective(self.head, self.represent, members, shares, as_rule(alpha), pessimism)
 
     def aggregated(
-        self, alpha: float, weights: Tensor | None = None, anchored: bool = True
-    ) -> AggregatedReward:
-        """One reward for all members: their minimum at alpha = -inf, mean at 0 and maximum at inf.
+        self, alpha: float | Rule, weights: Tensor | None = None, anchored: bool = True
+    ) -> Objective:
+        """One reward for all members: their minimum at alpha = -inf, mean at 0, maximum at inf, or a rule's.
 
         `weights` [members] replaces `member_weights`. Unless `anchored`, each member's arbitrary offset
         decides how much it counts; only rated axes have offsets that mean something.
         """
-        if anchored and len(self.members) > 1 and not self.summarised:
+        if anchored and len(self.members) > 1 and self.head.mean_basis is None and self.head.sample is None:
             raise InputError(
                 "this model has no anchors, without which its members' rewards cannot be aggregated; call "
                 "its `summarise` on the training records before saving it"
             )
         shares = member_shares(self.member_weights() if weights is None else weights, self.anchors())
-        return AggregatedReward(self, checked_alpha(alpha), shares, anchored)
+        return replace(self.objective(None, alpha), weights=shares.float(), anchored=anchored)
 
     def unseen_rows(self, feedback: Feedback) -> int:
         """How many input rows name an annotator who was not in training, or none where that matters."""
@@ -144,23 +145,9 @@ class RewardModel(nn.Module):
     @torch.no_grad()
     def summarise(self, representation: Representation, training: Feedback) -> None:
         """Keep what later commands need to know about the training records, and none of their text."""
-        uses = torch.from_numpy(training.items[training.items != PADDING]).bincount(
-            minlength=len(representation)
-        )
-        # In float64, so that a constant column's mean is exact and anchoring cancels an offset of any size.
-        parts = zip(uses.split(4096), self.head.basis(representation).split(4096), strict=True)
-        self.mean_basis.copy_(sum(count.double() @ basis.double() for count, basis in parts) / uses.sum())
+        require_sound(self.head, representation[:8], len(self.members))
+        self.head.summarise(representation, training, self.member_of(training))
         self.trained = trained_keys(training)
-        # A likelihood of the user's own has no curvature that is known here.
-        understood = training.kind != "ratings" or self.member_kind == "axis"
-        wanted = understood and not isinstance(self.head, BayesianHead)
-        self.curvature = self._curvature(representation, training) if wanted else None
-
-    @torch.no_grad()
-    def summarise_added(self, representation: Representation, records: Feedback) -> None:
-        """Extend the summary to members appended since, from their records. The others keep theirs."""
-        if self.curvature is not None:
-            self.curvature = self.curvature.joined(self._curvature(representation, records))
 
     @torch.no_grad()
     def score(self, prompt: Any, responses: Sequence[str], annotator: str | None = None) -> Tensor:
@@ -190,5 +177,10 @@ class RewardModel(nn.Module):
         feedback = read_feedback([{"prompt": prompt, "response": response} for response in responses])
         return self.backbone.represent(feedback), torch.from_numpy(feedback.items[:, 0])
 
-    def _curvature(self, representation: Representation, records: Feedback) -> Curvature:
-        return Curvature.of(Evidence(self, representation, records), self.head.weights()[:POPULATION])
+    def represent_samples(self, prompts: Sequence[Prompt], texts: list[str]) -> Representation:
+        """A row for each of a policy's `texts`, equally many for each prompt. Tokenizers may differ."""
+        items = np.arange(len(texts))[:, None]
+        prompt, nobody = items[:, 0] // (len(texts) // len(prompts)), np.full(len(texts), ANONYMOUS)
+        records = (prompt, nobody, items, items[:, :0], np.full(len(texts), UNSPLIT), items)
+        feedback = Feedback("demonstrations", list(prompts), texts, prompt, [], *records)
+        return self.backbone.represent(feedback, logger.debug)  # or each rollout would warn

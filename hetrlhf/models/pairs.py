@@ -19,22 +19,27 @@ _WINNER_FIRST = 0.95  # where one side wins this often, the table was written by
 class Pairs:
     items: Tensor  # [pairs, 2]
     win: Tensor  # [pairs], the first item's share of the win
-    member: Tensor  # [pairs]; anonymous pairs have the number after the last annotator's
+    member: Tensor  # [pairs]; anonymous pairs have the number after the last member's
     weight: Tensor  # [pairs], at most 1
-    viewer: Tensor | None = None  # [pairs], the member who saw the first item on the left, or -1
+    viewer: Tensor | None = None  # [pairs], the annotator who saw the first item on the left, or -1
 
     @classmethod
-    def of(cls, feedback: Feedback) -> Self:
+    def of(cls, feedback: Feedback, member: Tensor | None = None, members: int = 0) -> Self:
         """Pairs that reuse one annotator's judgment of a text share its weight, and repeats count as one.
 
         A ranking, or a set of agree and disagree votes, implies many more pairs than it has judgments.
         Counted in full they would make the posterior far too sure.
+
+        Annotator i is member i, unless `member` [records] gives each record's among so many `members`.
         """
+        lookup = np.arange(len(feedback.annotators) + 1)
+        if member is not None:
+            lookup[feedback.annotator] = member.numpy() % (members + 1)
         feedback = feedback.pairs()
         anonymous = feedback.annotator == ANONYMOUS
-        member = np.where(anonymous, len(feedback.annotators), feedback.annotator)
+        person = np.where(anonymous, len(feedback.annotators), feedback.annotator)
         # Each anonymous record may be by another person.
-        judge = np.where(anonymous, len(feedback.annotators) + feedback.rows.min(axis=1), member)
+        judge = np.where(anonymous, len(feedback.annotators) + feedback.rows.min(axis=1), person)
         judged = judge[:, None] * len(feedback.responses) + text_numbers(feedback)[feedback.items]
         judged = np.sort(np.unique(judged, return_inverse=True)[1].reshape(-1, 2), axis=1)
         asked = first_alike(judged[:, 0] * judged.size + judged[:, 1])
@@ -44,9 +49,9 @@ class Pairs:
         return cls(
             torch.from_numpy(feedback.items),
             torch.from_numpy(feedback.values[:, 0]).float(),
-            torch.from_numpy(member),
+            torch.from_numpy(lookup[person]),
             torch.from_numpy(weight).float(),
-            torch.from_numpy(np.where(sided, member, -1)) if (sided := shown_sides(feedback)).any() else None,
+            torch.from_numpy(np.where(sided, person, -1)) if (sided := shown_sides(feedback)).any() else None,
         )
 
     def __len__(self) -> int:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from hetrlhf.feedback.records import Feedback, group_indices
-from hetrlhf.models.bayesian.head import flattening
+from hetrlhf.functional.likelihoods import flattening
 
 MAX_CANDIDATES = 200_000
 _DIRECTIONS = 32
@@ -34,15 +34,15 @@ def _pairs_within(items: np.ndarray, share: float, generator: np.random.Generato
 
 
 def choose_questions(
-    basis: Tensor, pairs: Tensor, mean: Tensor, covariance: Tensor, count: int
+    basis: Tensor, pairs: Tensor, rewards: Tensor, covariance: Tensor, count: int
 ) -> tuple[Tensor, Tensor]:
     """Greedy A-optimal design: the places in `pairs` [pairs, 2] of `count` questions, and each one's worth.
 
-    The annotator's weights on `basis` [items, k] are believed normal, with `mean` [k] and `covariance`
-    [k, k]. A question's worth is the share of the present variance of all the pairs' margins that its answer
-    is expected to remove, after the questions before it. No text is shown twice while others remain.
+    The annotator's `rewards` [items], in log odds, may be off by `basis` [items, k] times a normal error of
+    `covariance` [k, k]. A question's worth is the share of the variance of all the pairs' margins that its
+    answer is expected to remove, after the questions before it. No text is shown twice while others remain.
     """
-    margins = (basis @ mean)[pairs[:, 0]] - (basis @ mean)[pairs[:, 1]]
+    margins = rewards[pairs[:, 0]] - rewards[pairs[:, 1]]
     values, vectors = torch.linalg.eigh(covariance.double())
     root = (vectors * values.clamp(min=0).sqrt())[:, -_DIRECTIONS:].float()
     differences = (basis @ root)[pairs[:, 0]] - (basis @ root)[pairs[:, 1]]

@@ -1,0 +1,40 @@
+"""LoRe: Bose et al. 2025, "LoRe: Personalizing LLMs via Low-Rank Reward Modeling"."""
+
+import torch
+from torch import Tensor, nn
+
+from hetrlhf.models.head import BasisHead, with_population
+from hetrlhf.models.representation import Representation
+from hetrlhf.models.scorer import linear_scores
+
+
+class LoRe(BasisHead):
+    """Each member's reward is a convex combination of a few linear rewards.
+
+    Args:
+        rank: how many linear rewards there are.
+        ridge: the penalty on them.
+    """
+
+    kind = "lore"
+
+    def __init__(
+        self, width: int, members: int, rank: int = 8, ridge: float = 1.0, learning_rate: float = 0.1
+    ) -> None:
+        super().__init__()
+        self.ridge, self.learning_rate = ridge, learning_rate
+        self.rewards = nn.Parameter(torch.randn(width, rank))
+        self.logits = nn.Parameter(0.1 * torch.randn(members, rank))
+
+    def basis(self, representation: Representation) -> Tensor:
+        return nn.functional.normalize(representation.features, dim=-1) @ self.rewards
+
+    def weights(self) -> Tensor:
+        """The logits of the combination, so that any weights, a newcomer's too, lie on the simplex."""
+        return with_population(self.logits)
+
+    def forward(self, representation: Representation, item: Tensor, member: Tensor) -> Tensor:
+        return linear_scores(self.basis(representation), self.weights().softmax(-1), item, member)
+
+    def penalty(self) -> Tensor:
+        return self.ridge * self.rewards.square().mean(1).sum() / 2

@@ -1,0 +1,64 @@
+"""Confidence sets and reward intervals, from a head's posterior."""
+
+import math
+from dataclasses import replace
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+from hetrlhf.convex.confidence import calibrated_radius, checked_level
+from hetrlhf.convex.ellipsoid import Ellipsoid
+from hetrlhf.models.head import Head
+from hetrlhf.models.representation import Representation
+
+_NEGLIGIBLE = 1e-8  # of the largest variance
+
+
+@torch.no_grad()
+def member_ellipsoid(head: Head, member: int, level: float, bound: float | None = None) -> Ellipsoid:
+    """The default confidence set of one member's weights.
+
+    A learned basis may be mostly noise, so the error of its first column counts as error of the weights.
+    """
+    found, labels = head.posterior(member), int(head.laplace.labels[member]) if head.laplace else math.inf
+    radius = calibrated_radius(len(found.centre), level, labels)
+    if (errors := head.scale_errors()) is None:
+        return replace(found, radius=radius, bound=bound)
+    errors = errors * found.centre[0]
+    covariance = found.matrix().inverse() + errors.T @ errors / len(errors)
+    return Ellipsoid.from_matrix(found.centre, covariance.inverse(), radius, bound)
+
+
+@torch.no_grad()
+def reward_intervals(
+    head: Head, representation: Representation, item: Tensor, member: Tensor, level: float = 0.95
+) -> Tensor:
+    """Limits that hold each score with probability `level`: [n] twice -> [n, 2]."""
+    z = -NormalDist().inv_cdf((1 - checked_level(level)) / 2)
+    return head(representation, item, member)[:, None] + head.reward_errors(representation, item, member, z)
+
+
+@torch.no_grad()
+def on_common_features(
+    head: Head, representation: Representation, members: list[int], sets: list[Ellipsoid]
+) -> tuple[Tensor, list[Ellipsoid]]:
+    """Features [items, d] in which all these members' rewards are linear, and their sets in those terms.
+
+    A head that is not linear is expanded around each member's weights, and the features span the results.
+    """
+    whose = torch.tensor(members)
+    gradients = head.gradients(representation, whose).double()
+    if head.exact_basis(representation[:1]) is not None:
+        return gradients[:, 0].float(), sets
+    moves = torch.stack([own.centre for own in sets]) - head.weights()[whose]
+    means = head.anchored_rewards(representation)[:, whose] + (gradients * moves).sum(-1)
+    roots = torch.linalg.cholesky(torch.stack([own.matrix() for own in sets]).inverse())
+    errors = gradients.transpose(0, 1) @ roots  # [members, items, k]
+    spanned = torch.cat([means, *errors], 1)
+    values, vectors = torch.linalg.eigh(spanned @ spanned.T)
+    features = vectors[:, values > (least := _NEGLIGIBLE * values[-1])]
+    errors = features.T @ errors
+    precisions = (errors @ errors.mT + least * torch.eye(features.shape[1])).inverse()
+    radii = [own.radius for own in sets]
+    return features.float(), list(map(Ellipsoid.from_matrix, means.T @ features, precisions, radii))
