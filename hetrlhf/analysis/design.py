@@ -28,24 +28,21 @@ class Design:
         self.prompt = first_alike(Keys.of(pairs).prompt)
         named = pairs.select(pairs.annotator != ANONYMOUS)
         _, first = np.unique(self._sitting(named), return_index=True)
-        self.who, self.what = (
-            torch.from_numpy(c[first]) for c in (named.annotator, self.prompt[named.prompt])
-        )
+        self.who = torch.from_numpy(named.annotator[first])
+        self.what = torch.from_numpy(self.prompt[named.prompt[first]])
         vectors = representation.features if representation.prompt is None else representation.prompt
         item = np.zeros(len(self.prompt), int)
         item[self.prompt[pairs.item_prompt]] = np.arange(len(pairs.responses))
-        self.peers, self.comparable, others = _similar(
-            normalize(vectors[item]), self.who, self.what, len(pairs.annotators)
-        )
+        topics = normalize(vectors[item])
+        self.peers, self.comparable, others = _similar(topics, self.who, self.what, len(pairs.annotators))
         self.largest_group = self._largest_group(named, others)
         """The share of the named comparisons by the largest set of annotators that peers link."""
 
     def peer_weights(self, weights: Tensor, held: Feedback, trained: Feedback) -> Tensor:
         """The mean of its peers' `weights` [annotators, k] for each held-out pair, or NaN: [pairs, k]."""
         who, what = torch.from_numpy(held.annotator), torch.from_numpy(self.prompt[held.prompt])
-        sums = weights.new_zeros(len(self.prompt), weights.shape[1]).index_add_(
-            0, self.what, weights[self.who]
-        )
+        sums = weights.new_zeros(len(self.prompt), weights.shape[1])
+        sums.index_add_(0, self.what, weights[self.who])
         others = self.what.bincount(minlength=len(self.prompt))[what, None] - 1
         shares = self.comparable / self.comparable.sum(1, keepdim=True)
         similar = embedding_bag(self.peers, weights, per_sample_weights=shares, mode="sum")[who]
@@ -63,15 +60,10 @@ class Design:
         # Someone with few prompts is comparable to everyone, so where most have more they link no two others.
         placed = self.who.bincount(minlength=people) >= _FEWEST_PROMPTS_TO_LINK
         placed |= placed[self.who].float().mean() < 0.5
-        linking = (placed[:, None] & placed[others]) | (
-            ~placed[:, None] & (torch.arange(others.shape[1]) == 0)
-        )
+        linking = torch.where(placed[:, None], placed[others], torch.arange(others.shape[1]) == 0)
         person, slot = (self.comparable & linking).nonzero().T
-        ends = (
-            torch.cat([self.who, person]).numpy(),
-            torch.cat([people + self.what, others[person, slot]]).numpy(),
-        )
-        graph = coo_array((np.ones(len(ends[0])), ends), shape=(people + len(self.prompt),) * 2)
+        starts, ends = np.append(self.who, person), np.append(people + self.what, others[person, slot])
+        graph = coo_array((np.ones(len(starts)), (starts, ends)), shape=(people + len(self.prompt),) * 2)
         group = connected_components(graph, directed=False)[1]
         return float(np.bincount(group[named.annotator]).max() / len(named))
 

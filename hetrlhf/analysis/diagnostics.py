@@ -87,12 +87,9 @@ def diagnose(
             f"{feedback.source}: none of the comparisons is by an annotator whom the model knows"
         )
     sampled_heads = members[[whose[records[0]] for records in sampled]]
-    coverage = torch.stack(
-        [
-            concentrability(candidates.best(candidates.centred @ own).mean(0), rows.T @ rows / len(rows))
-            for own, rows in zip(sampled_heads, map(differences, sampled), strict=True)
-        ]
-    )
+    shifts = (candidates.best(candidates.centred @ own).mean(0) for own in sampled_heads)
+    covariances = (rows.T @ rows / len(rows) for rows in map(differences, sampled))
+    coverage = torch.stack(list(map(concentrability, shifts, covariances)))
     wins = head.likelihood.log_odds(torch.cat([sampled_heads, heads[POPULATION:]]) @ common.T).sigmoid()
     discrepancy = label_discrepancy(common @ whitening(covariance), wins[:-1], wins[-1])
     return Diagnostics(

@@ -60,11 +60,9 @@ def _deviation_score(held: HeldOut) -> float:
     """
     own, peers, noise = (held.predictions[name].clip(1e-6, 1 - 1e-6) for name in ("shared", PEERS, "noise"))
     terms = held.weight * (logit(own) - logit(peers)) * (held.pairs.values[:, 0] - noise)
-    return (
-        float(terms.sum()) / math.sqrt(FOLD_OVERLAP * variance_of_sum(terms, held.pairs))
-        if terms.any()
-        else 0.0
-    )
+    if not terms.any():
+        return 0.0
+    return float(terms.sum()) / math.sqrt(FOLD_OVERLAP * variance_of_sum(terms, held.pairs))
 
 
 def lead(held: HeldOut, model: str, other: str) -> Gain:

@@ -28,12 +28,10 @@ def findings(study: Study, attributes: Attributes | None = None) -> dict[str, An
         found["calibration"] = {name: held.metric(study.key(name)).calibration() for name in models}
     if study.verdict.p is not None:
         leaning, left = study.verdict.leaning, people.left_share(held)
+        leaners = zip(_described(held, leaning), left[leaning].tolist(), strict=True)
         found |= {
             "minority": _described(held, study.verdict.minority),
-            "side_leaners": [
-                row | {"chose_a": float(left[at])}
-                for at, row in zip(leaning, _described(held, leaning), strict=True)
-            ],
+            "side_leaners": [row | {"chose_a": share} for row, share in leaners],
             "worst_served": _described(held, people.worst_served(held)[:_PEOPLE]),
             "look_random": _described(held, (at for at in people.look_random(held) if at not in leaning)),
         }
@@ -78,14 +76,10 @@ def divisive_pairs(rewards: Tensor, shares: Tensor, feedback: Feedback) -> list[
     found: list[dict[str, Any]] = []
     shown: set[str] = set()
     for at in variance.argsort(descending=True, stable=True)[: 1000 * _PAIRS].tolist():
-        first, second = (feedback.responses[item] for item in pairs[at].tolist())
-        if len(found) < _PAIRS and not shown & {first, second}:
-            shown |= {first, second}
-            texts = {
-                "prompt": _prompt(feedback, int(pairs[at, 0])),
-                "response_a": first,
-                "response_b": second,
-            }
+        a, b = (feedback.responses[item] for item in pairs[at].tolist())
+        if len(found) < _PAIRS and not shown & {a, b}:
+            shown |= {a, b}
+            texts = {"prompt": _prompt(feedback, int(pairs[at, 0])), "response_a": a, "response_b": b}
             found.append(texts | {"prefer_a": chances[at].tolist()})
     return found
 

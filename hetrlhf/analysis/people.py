@@ -34,9 +34,8 @@ def leaning(held: HeldOut) -> np.ndarray:
         surprise = held.by_annotator(counted * (held.pairs.values[:, 0] - held.predictions[model]))
         return np.sign(tilt) * 2 * surprise / np.sqrt(held.by_annotator(counted).clip(min=1))
 
-    score = np.where(
-        0.5 + abs(tilt) >= _ALWAYS, np.maximum(excess("pooled"), excess("shared")), excess("shared")
-    )
+    always = 0.5 + abs(tilt) >= _ALWAYS
+    score = np.where(always, np.maximum(excess("pooled"), excess("shared")), excess("shared"))
     chance = (2 * stats.norm.sf(score)).clip(max=1)
     return (stats.false_discovery_control(chance) < _FALSE_DISCOVERIES) & (0.5 + abs(tilt) >= _CLEAR_SHARE)
 
@@ -54,9 +53,8 @@ def minority(held: HeldOut, leaning: np.ndarray) -> tuple[list[int], list[int]]:
     chance = np.where(leaning, 1, chance)
     order = chance.argsort(kind="stable")
     suspects = order[chance[order] < _FALSE_DISCOVERIES]
-    return suspects[
-        stats.false_discovery_control(chance)[suspects] < _FALSE_LEADS
-    ].tolist(), suspects.tolist()
+    clear = stats.false_discovery_control(chance)[suspects] < _FALSE_LEADS
+    return suspects[clear].tolist(), suspects.tolist()
 
 
 def worst_served(held: HeldOut) -> np.ndarray:

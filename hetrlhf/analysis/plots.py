@@ -1,5 +1,6 @@
-"""The report's figures, as SVG. No user's text is drawn in them."""
+"""The report's figures, as addresses that hold an SVG image. No user's text is drawn in them."""
 
+import base64
 import io
 from typing import Any
 
@@ -57,10 +58,8 @@ def calibration_plot(curves: dict[str, list[dict[str, float]]]) -> str:
     axes.plot([0.5, 1], [0.5, 1], color=_GREY, linestyle=":", linewidth=1, label="perfect")
     for name, bins in curves.items():
         confidence, accuracy = ([each[field] for each in bins] for field in ("confidence", "accuracy"))
-        sizes, colour = (
-            np.array([each["comparisons"] for each in bins]),
-            _GREY if name == "pooled" else COLOURS[0],
-        )
+        sizes = np.array([each["comparisons"] for each in bins])
+        colour = _GREY if name == "pooled" else COLOURS[0]
         axes.scatter(confidence, accuracy, 4 + 400 * sizes / sizes.sum(), color=colour, alpha=0.8, label=name)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1, decimals=0))
@@ -88,4 +87,4 @@ def _svg(axes: Axes) -> str:
     text = io.StringIO()
     with matplotlib.rc_context({"svg.hashsalt": "hetrlhf"}):  # the same data gives the same page
         axes.figure.figure.savefig(text, format="svg", metadata={"Date": None})
-    return text.getvalue()
+    return "data:image/svg+xml;base64," + base64.b64encode(text.getvalue().encode()).decode()

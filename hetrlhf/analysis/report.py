@@ -1,6 +1,5 @@
 """`report.html`: one page that needs no script and no other file."""
 
-import base64
 from typing import Any
 
 import jinja2
@@ -27,29 +26,17 @@ SETTINGS = {
 
 
 def render_report(results: dict[str, Any], study: Study) -> str:
-    figures = {}
+    images = {}
     if results["models"]:
-        figures["models"] = plots.models_plot(results["models"], results["best"])
-        figures["calibration"] = plots.calibration_plot(results["calibration"])
+        images["models"] = plots.models_plot(results["models"], results["best"])
+        images["calibration"] = plots.calibration_plot(results["calibration"])
     if study.shared and study.shared.rank and study.clustering:
-        figures["map"] = plots.annotator_map(
-            study.shared.means[:-1, 1:].numpy(), study.clustering.cluster.numpy()
-        )
-        figures["welfare"] = plots.welfare_plot(results["diagnostics"]["welfare"])
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("hetrlhf.analysis"), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
+        deviations = study.shared.means[:-1, 1:].numpy()
+        images["map"] = plots.annotator_map(deviations, study.clustering.cluster.numpy())
+        images["welfare"] = plots.welfare_plot(results["diagnostics"]["welfare"])
+    loader = jinja2.PackageLoader("hetrlhf.analysis")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"percent": lambda share, digits=1: f"{share:.{digits}%}", "count": "{:,}".format}
-    images = {
-        name: "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
-        for name, svg in figures.items()
-    }
+    words = {"descriptions": MODELS, "settings": SETTINGS, "sentences": about_finding(results)}
     page = environment.get_template("report.html")
-    return page.render(
-        results,
-        images=images,
-        descriptions=MODELS,
-        settings=SETTINGS,
-        sentences=about_finding(results),
-        colours=plots.COLOURS,
-    )
+    return page.render(results | words, images=images, colours=plots.COLOURS)

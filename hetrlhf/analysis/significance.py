@@ -29,11 +29,10 @@ def gain_over_annotators(gains: np.ndarray, pairs: Feedback) -> Gain:
 
     Annotators are the independent units. With too few of them for that, it is `gain_over_judgments`.
     """
-    annotators = len(np.unique(pairs.annotator))
-    if annotators < _FEWEST_GROUPS:
+    annotators, whose = np.unique(pairs.annotator, return_inverse=True)
+    if len(annotators) < _FEWEST_GROUPS:
         return gain_over_judgments(gains, pairs)
-    variance = _squared_sums(gains - gains.mean(), pairs.annotator) * annotators / (annotators - 1)
-    return _gain(gains, variance, annotators - 1)
+    return _gain(gains, _clustered(gains - gains.mean(), whose), len(annotators) - 1)
 
 
 def gain_over_judgments(gains: np.ndarray, pairs: Feedback) -> Gain:
@@ -49,16 +48,30 @@ def variance_of_sum(residuals: np.ndarray, pairs: Feedback) -> float:
     Two comparisons may err together if they share one annotator's judgment of a text (the dyadic variance
     of Aronow, Samii and Assenova 2015), or if they share a prompt; the larger variance is taken.
     """
-    alone, judged = float(np.square(residuals).sum()), judgments(pairs)
-    variances = [alone, _squared_sums(residuals.repeat(2), judged.ravel()) - alone]
-    if usual_unit(pairs) == "prompt":
-        prompts = len(np.unique(prompt := prompt_groups(pairs)[pairs.prompt]))
-        variances.append(_squared_sums(residuals, prompt) * prompts / (prompts - 1))
-    return max(variances)
+    judged, prompt = _groupings(pairs)
+    alone = float(np.square(residuals).sum())
+    dyadic = float(np.square(np.bincount(judged, residuals.repeat(2))).sum()) - alone
+    return max(alone, dyadic, 0 if prompt is None else _clustered(residuals, prompt))
 
 
-def _squared_sums(residuals: np.ndarray, group: np.ndarray) -> float:
-    return float(np.square(np.bincount(np.unique(group, return_inverse=True)[1], residuals)).sum())
+def _groupings(pairs: Feedback) -> tuple[np.ndarray, np.ndarray | None]:
+    """Numbers from 0 for the judgments [2 * pairs] and, where prompts are many, for the prompts [pairs].
+
+    They take far longer than a variance, and tests come in runs on the same pairs, so the last are kept.
+    """
+    last, judged, prompt = pairs.memo.get(_groupings, (None, None, None))
+    if last is not pairs:
+        judged, prompt = np.unique(judgments(pairs).ravel(), return_inverse=True)[1], None
+        if usual_unit(pairs) == "prompt":
+            prompt = np.unique(prompt_groups(pairs)[pairs.prompt], return_inverse=True)[1]
+        pairs.memo[_groupings] = pairs, judged, prompt
+    return judged, prompt
+
+
+def _clustered(residuals: np.ndarray, group: np.ndarray) -> float:
+    """The variance of their sum, if only those of one `group` err together. No group's number is skipped."""
+    sums = np.bincount(group, residuals)
+    return float(np.square(sums).sum()) * len(sums) / (len(sums) - 1)
 
 
 def _gain(gains: np.ndarray, variance: float, freedom: int) -> Gain:

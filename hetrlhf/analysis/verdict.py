@@ -1,6 +1,7 @@
 """From held-out predictions to a decision."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -65,27 +66,20 @@ def examine(
     """
     labels = np.bincount(pairs.annotator[pairs.annotator != ANONYMOUS])
     design = Design(representation, pairs) if np.count_nonzero(labels > 1) > 1 else None
-    held = [cross_validate(representation, pairs, usual_unit(pairs), seed, models, design, extras=extras)]
+    validate = partial(cross_validate, representation, pairs, seed=seed, design=design, extras=extras)
+    held = [validate(usual_unit(pairs), models=models)]
     few = tuple(name for name in models if name == "clustered")
     if held[0].unit == "prompt" and _share_of_shared_texts(pairs) >= _LEAST_SHARED_TEXTS:
         # People may differ over these very texts in ways that no feature carries to new ones.
-        held.append(cross_validate(representation, pairs, "judgment", seed, few, design, extras=extras))
+        held.append(validate("judgment", models=few))
     if design is None:
         return Verdict("single_labels" if np.count_nonzero(labels) > 1 else "one_annotator"), held
     if not _testable(held[0]):
         return Verdict("too_few_rows"), held
     verdict = _decided(held, representation, pairs, design, unknown_tokens)
     if verdict.doubt == "borderline":  # the sampler's own noise may be what hides the answer
-        again = cross_validate(
-            representation,
-            pairs,
-            held[0].unit,
-            seed,
-            ("noise", *few),
-            design,
-            _SECOND_EFFORT,
-            replace(extras, heads={}),
-        )
+        no_heads = replace(extras, heads={})
+        again = validate(held[0].unit, models=("noise", *few), effort=_SECOND_EFFORT, extras=no_heads)
         held[0] = replace(again, predictions=held[0].predictions | again.predictions)
         second = _decided(held, representation, pairs, design, unknown_tokens)
         verdict = second if second.finding in ("disagree", "unclear") else verdict
@@ -97,14 +91,9 @@ def _testable(held: HeldOut) -> bool:
 
 
 def _decided(
-    validations: list[HeldOut],
-    representation: Representation,
-    pairs: Feedback,
-    design: Design,
-    unknown_tokens: float,
+    held: list[HeldOut], representation: Representation, pairs: Feedback, design: Design, unknown_share: float
 ) -> Verdict:
-    usual = validations[0]
-    evidence = Evidence.of(list(filter(_testable, validations)), design)
+    usual, evidence = held[0], Evidence.of(list(filter(_testable, held)), design)
     opposed, suspects = people.minority(usual, evidence.leaning)
     best = "shared" if lead(usual, "shared", "pooled").mean > 0 else "pooled"
     verdict = Verdict("unclear", best, p=evidence.p, leaning=evidence.leaning.nonzero()[0].tolist())
@@ -113,7 +102,7 @@ def _decided(
         return _with_clusters(found, evidence.clearest)
 
     # No disagreement was shown. That is news only if there is no hint of any, and it would have shown.
-    if max(unknown_tokens, read_alike(representation, pairs)) > _MOST_UNREADABLE:
+    if max(unknown_share, read_alike(representation, pairs)) > _MOST_UNREADABLE:
         return replace(verdict, doubt="unreadable")
     if evidence.confounded:
         return replace(verdict, doubt="prompts")
