@@ -36,12 +36,11 @@ def adapt(
     require_findable_annotators(about, feedback)
     feedback = without(feedback, feedback.annotator == ANONYMOUS, "name no annotator")
     old = feedback.annotator_in(known) != ANONYMOUS
-    reason = (
-        "are by annotators whom the run already knows (to refit one, adapt the run from before they joined)"
-    )
-    feedback = without(feedback, old, reason)
+    remedy = "to refit one, adapt the run from before they joined"
+    feedback = without(feedback, old, f"are by annotators whom the run already knows ({remedy})")
     model = open_run(run, precision)
     from hetrlhf.models.reward.newcomers import with_newcomers
+    from hetrlhf.runs.folder import save
 
     for note in feedback.notes:
         logger.warning(note)
@@ -51,8 +50,6 @@ def adapt(
     if alike and model.member_kind != "cluster":
         logger.info(f"{alike:,} of them show no clear difference from the pooled reward, and share it.")
     if out is not None:
-        from hetrlhf.runs.folder import save
-
         with atomic(out) as folder:
             save(adapted, folder)
     return adapted

@@ -52,12 +52,12 @@ def confidence_set(
     feedback = read_feedback(data, columns, axes=about["members"] if rated else None)
     require_kind(feedback, ["ratings"] if rated else ["comparisons", "rankings"], "this run's confidence set")
     model = open_run(run)
-    index = model.member_index(member)
+    head, index = model.head, model.member_index(member)
     own = rated or len(model.members) == 1 or model.member_of(feedback).numpy() == index
     feedback = feedback.select(((feedback.split == TRAIN) | (feedback.split == UNSPLIT)) & own).compact()
     if not len(feedback):
         raise InputError(f"{feedback.source}: no training row belongs to {model.members[index]!r}")
-    seen = model.head.observations(model.backbone.represent(feedback), feedback, model.member_of(feedback))
+    seen = head.observations(model.backbone.represent(feedback), feedback, model.member_of(feedback))
     if seen is None or seen.scorer.basis is None:
         raise InputError(f"the {kind} set is defined only for a head that is linear in its weights")
     loss = seen.head_loss(index)
@@ -65,13 +65,10 @@ def confidence_set(
         found = fit_likelihood_ratio_set(loss, level, bound)
         nothing = 0 * found.centre
         # Labels overstate a basis that was fitted to them, so the posterior decides whether it may be noise.
-        if model.head.scale_errors() is not None and member_ellipsoid(model.head, index, level).contains(
-            nothing
-        ):
-            return replace(
-                found, budget=max(found.budget, 1.001 * (loss.value(nothing) - loss.value(found.centre)))
-            )
+        if head.scale_errors() is not None and member_ellipsoid(head, index, level).contains(nothing):
+            to_nothing = loss.value(nothing) - loss.value(found.centre)
+            return replace(found, budget=max(found.budget, 1.001 * to_nothing))
         return found
-    centre = model.head.weights()[index].detach()
+    centre = head.weights()[index].detach()
     settings: dict[str, Any] = {"members": len(model.members), "level": level, "bound": bound} | paper
     return paper_ellipsoid(loss.features[:, 0], centre, **settings)

@@ -7,14 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hetrlhf.api.opening import (
-    Precision,
-    Run,
-    about_run,
-    open_run,
-    report_reading,
-    require_findable_annotators,
-)
+from hetrlhf.api.opening import Run, about_run, open_run, report_reading, require_findable_annotators
 from hetrlhf.api.sampling_options import PolicyRun, check_sampling, new_tokens_for, open_policy
 from hetrlhf.api.training_rows import without
 from hetrlhf.errors import InputError
@@ -23,6 +16,7 @@ from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import SPLIT_NAMES, Feedback
 from hetrlhf.files import require_output_file, write_json
+from hetrlhf.runtime.config import Precision
 
 logger = logging.getLogger(__name__)
 
@@ -51,11 +45,10 @@ def evaluate(
     members gets a `reward`, a `gain` and a `win_rate` over the reference.
     """
     require_output_file(out, data)
-    about = about_run(run, expected=None)
-    if about["type"] == "reward":
+    if about_run(run, expected=None)["type"] == "reward":
         if reward is not None:
             raise InputError("--reward is for judging a policy, and the run to evaluate is a reward run")
-        metrics = _of_reward(run, about, data, split, columns, precision or "fp32")
+        metrics = _of_reward(run, data, split, columns, precision or "fp32")
     else:
         check_sampling(samples, max_new_tokens, None, seed)
         chosen, feedback = _rows_of(read_feedback(data, columns, responses_only=True), split)
@@ -75,17 +68,13 @@ def evaluate(
 
 
 def _of_reward(
-    run: Any,
-    about: dict[str, Any],
-    data: Source,
-    split: str | None,
-    columns: Mapping[str, str] | None,
-    precision: Precision,
+    run: Any, data: Source, split: str | None, columns: Mapping[str, str] | None, precision: Precision
 ) -> dict[str, Any]:
+    about = about_run(run)
     axes = about["members"] if about["member_kind"] == "axis" else None
     feedback = read_feedback(data, columns, axes=axes)
     require_kind(
-        feedback, ("comparisons", "rankings", *(("ratings",) if axes else ())), "evaluating this run"
+        feedback, ("comparisons", "rankings") + (("ratings",) if axes else ()), "evaluating this run"
     )
     require_findable_annotators(about, feedback)
     chosen, feedback = _rows_of(feedback, split)

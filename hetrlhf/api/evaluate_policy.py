@@ -1,6 +1,7 @@
 """Who gains and who loses when a policy replaces its reference."""
 
 from collections import Counter, defaultdict
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -19,69 +20,44 @@ from hetrlhf.models.reward import RewardModel
 
 @torch.no_grad()
 def policy_metrics(
-    policy: Policy,
-    reward: RewardModel | None,
-    prompts: list[Prompt],
-    samples: int,
-    new_tokens: int,
-    seed: int,
+    policy: Policy, reward: RewardModel | None, prompts: list[Prompt], count: int, new_tokens: int, seed: int
 ) -> dict[str, Any]:
     """Each policy's KL, length and EOS rate; and each member of `reward` under the policy that serves it."""
-    sums: dict[int, dict[str, Any]] = defaultdict(lambda: defaultdict(float))
+    sums: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    outcomes: dict[int, Tensor] = {}
     cut = 0
-    for chunk in chunks(list(range(len(prompts))), samples):
-        own = [prompts[at] for at in chunk]
-
-        def draw(member: int, chunk: list[int] = chunk, own: list[Prompt] = own) -> Samples:
-            return sample(
-                policy, own, samples, new_tokens, [[seed, member == REFERENCE, at] for at in chunk], member
-            )
-
-        before = draw(REFERENCE)
-        cut += sum(item.truncated for item in before.items[::samples])
-        anchor = _rewards(reward, before) if reward else None
+    for chunk in chunks(list(range(len(prompts))), count):
         for member in (REFERENCE, *range(len(policy.members))):
-            drawn = before if member == REFERENCE else draw(member)
-            ratios = (
-                torch.zeros(len(drawn.items))
-                if member == REFERENCE
-                else log_ratios(policy, drawn.items, member)
-            )
+            seeds = [[seed, member == REFERENCE, at] for at in chunk]
+            drawn = sample(policy, [prompts[at] for at in chunk], count, new_tokens, seeds, member)
+            rewards = _rewards(reward, drawn) if reward else torch.zeros(0)
+            if member == REFERENCE:
+                before, ratios = rewards, torch.zeros(len(drawn.items))
+                cut += sum(item.truncated for item in drawn.items[::count])
+            else:
+                ratios = log_ratios(policy, drawn.items, member)
+                if reward:
+                    outcomes[member] = outcomes.get(member, 0) + _outcomes(rewards, before)
             for name, values in sample_metrics(drawn, ratios).items():
                 sums[member][name] += float(values.mean(1).sum())
-            if reward and anchor is not None and member != REFERENCE:
-                sums[member]["outcomes"] += _outcomes(_rewards(reward, drawn), anchor)
     report_cut_prompts(policy, cut)
+    reference, *means = ({name: own[name] / len(prompts) for name in own} for own in sums.values())
+    policies = dict(zip(policy.members, means, strict=True))
+    metrics = {"prompts": len(prompts), "samples": count, "reference": reference, "policies": policies}
+    return metrics | (_gains(policy, reward, outcomes, len(prompts)) if reward else {})
 
-    def described(member: int) -> dict[str, float]:
-        return {name: total / len(prompts) for name, total in sums[member].items() if name != "outcomes"}
 
-    policies = {name: described(member) for member, name in enumerate(policy.members)}
-    metrics = {
-        "prompts": len(prompts),
-        "samples": samples,
-        "reference": described(REFERENCE),
-        "policies": policies,
-    }
-    if reward is None:
-        return metrics
-    served = _serving_policies(policy, reward)
-    means = torch.stack([sums[own]["outcomes"][:, at] for at, own in enumerate(served)]) / len(prompts)
-    members = {
-        name: _member_metrics(row, len(prompts)) | {"policy": policy.members[own]}
-        for name, row, own in zip(reward.members, means.tolist(), served, strict=True)
-    }
-    shares = reward.member_weights().tolist()
+def _gains(policy: Policy, reward: RewardModel, outcomes: dict[int, Tensor], prompts: int) -> dict[str, Any]:
+    """Overall, for the worst-off member and for each. `outcomes` has each policy's `_outcomes`."""
+    members, shares = {}, reward.member_weights().tolist()
+    for at, (name, own) in enumerate(zip(reward.members, _serving_policies(policy, reward), strict=True)):
+        members[name] = _member_metrics(outcomes[own][:, at], prompts) | {"policy": policy.members[own]}
     overall = {
         metric: float(np.dot(shares, [each[metric] for each in members.values()]))
         for metric in ("reward", "reference_reward", "gain", "win_rate")
     }
-    worst = min(
-        (name for name, share in zip(members, shares, strict=True) if share), key=lambda n: members[n]["gain"]
-    )
-    return (
-        metrics | overall | {"worst_member": worst, "worst_gain": members[worst]["gain"], "members": members}
-    )
+    worst = min(compress(members, shares), key=lambda name: members[name]["gain"])
+    return overall | {"worst_member": worst, "worst_gain": members[worst]["gain"], "members": members}
 
 
 def _outcomes(new: Tensor, old: Tensor) -> Tensor:
@@ -98,22 +74,13 @@ def _rewards(reward: RewardModel, drawn: Samples) -> Tensor:
     return rewards.double().unflatten(0, drawn.finished.shape).mT.contiguous()
 
 
-def _member_metrics(means: list[float], prompts: int) -> dict[str, Any]:
-    new, old, square, win_rate = means
-    gain = new - old
-    reach = (
-        stdtrit(prompts - 1, 0.975) * (max(square - gain**2, 0) / (prompts - 1)) ** 0.5
-        if prompts > 1
-        else None
-    )
-    interval = None if reach is None else [gain - float(reach), gain + float(reach)]
-    return {
-        "reward": new,
-        "reference_reward": old,
-        "gain": gain,
-        "gain_interval": interval,
-        "win_rate": win_rate,
-    }
+def _member_metrics(outcomes: Tensor, prompts: int) -> dict[str, Any]:
+    new, old, square, wins = (outcomes / prompts).tolist()
+    gain, interval = new - old, None
+    if prompts > 1:
+        reach = float(stdtrit(prompts - 1, 0.975)) * (max(square - gain**2, 0) / (prompts - 1)) ** 0.5
+        interval = [gain - reach, gain + reach]
+    return {"reward": new, "reference_reward": old, "gain": gain, "gain_interval": interval, "win_rate": wins}
 
 
 def _serving_policies(policy: Policy, reward: RewardModel) -> list[int]:

@@ -2,26 +2,19 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hetrlhf.api.audience import ALL_MEMBERS, audience_of
+from hetrlhf.api import sampling_options
+from hetrlhf.api.audience import ALL_MEMBERS, Audience, audience_of
 from hetrlhf.api.opening import Precision, Run, about_run, check_alpha_and_level, open_run
-from hetrlhf.api.sampling_options import (
-    PolicyRun,
-    check_sampling,
-    chunks,
-    new_tokens_for,
-    open_policy,
-    report_cut_prompts,
-)
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.read import read_feedback
-from hetrlhf.feedback.records import ANONYMOUS, Feedback, as_written, group_indices
+from hetrlhf.feedback.records import ANONYMOUS, as_written, group_indices
 from hetrlhf.files import require_output_file, write_json_lines
 from hetrlhf.runs.manifest import is_run
 
@@ -36,7 +29,7 @@ DEFAULT_BEST_OF = 16
 
 
 def generate(
-    run: PolicyRun,
+    run: sampling_options.PolicyRun,
     data: Source,
     out: str | Path | None = None,
     *,
@@ -59,31 +52,31 @@ def generate(
     axis) is named; with `alpha` the reward is all members' aggregate. `pessimism` is a confidence level.
     """
     require_output_file(out, data)
-    _check_choices(annotator, member, reward, best_of, alpha, pessimism)
+    if annotator is not None and member is not None:
+        raise InputError("name an annotator or a member, not both")
+    if best_of is not None and best_of < 1:
+        raise InputError(f"best_of must be at least 1, not {best_of}")
+    if reward is None and (best_of not in (None, 1) or alpha is not None or pessimism is not None):
+        raise InputError(
+            "best_of, alpha and pessimism choose among samples, so they need a reward run (--reward)"
+        )
+    check_alpha_and_level(alpha, pessimism)
     best_of = best_of or (1 if reward is None else DEFAULT_BEST_OF)
-    check_sampling(best_of, max_new_tokens, temperature, seed)
+    sampling_options.check_sampling(best_of, max_new_tokens, temperature, seed)
     feedback = read_feedback(data, columns, responses_only=True)
     trained = about_run(run, "policy") if not isinstance(run, str | Path) or is_run(run) else None
     judged = None if reward is None else about_run(reward)
     audience = audience_of(feedback, trained, judged if alpha is None else None, annotator, member)
-    policy = open_policy(run, precision)
+
+    policy = sampling_options.open_policy(run, precision)
     model, rows = None if reward is None else open_run(reward, precision, cached=False), audience.rows
     objectives = {
         who: model.objective(None if who == ALL_MEMBERS else who, alpha or 0, pessimism)
         for who in set(audience.reward.tolist())
         if model
     }
-    responses = _best_responses(
-        policy,
-        rows,
-        audience.policy,
-        model,
-        [objectives[who] for who in audience.reward.tolist() if model],
-        best_of,
-        new_tokens_for(policy, max_new_tokens),
-        temperature,
-        seed,
-    )
+    new_tokens = sampling_options.new_tokens_for(policy, max_new_tokens)
+    responses = _best_responses(policy, audience, model, objectives, best_of, new_tokens, temperature, seed)
     lines = [
         {"prompt": as_written(rows.prompts[prompt]), "response": response}
         | ({"annotator": rows.annotators[who]} if audience.by_annotator and who != ANONYMOUS else {})
@@ -94,31 +87,11 @@ def generate(
     return lines
 
 
-def _check_choices(
-    annotator: object,
-    member: object,
-    reward: object,
-    best_of: int | None,
-    alpha: object,
-    level: float | None,
-) -> None:
-    if annotator is not None and member is not None:
-        raise InputError("name an annotator or a member, not both")
-    if best_of is not None and best_of < 1:
-        raise InputError(f"best_of must be at least 1, not {best_of}")
-    if reward is None and (best_of not in (None, 1) or alpha is not None or level is not None):
-        raise InputError(
-            "best_of, alpha and pessimism choose among samples, so they need a reward run (--reward)"
-        )
-    check_alpha_and_level(alpha, level)
-
-
 def _best_responses(
     policy: "Policy",
-    rows: Feedback,
-    served: np.ndarray,
+    audience: Audience,
     model: "RewardModel | None",
-    objectives: Sequence["Objective"],
+    objectives: Mapping[int, "Objective"],
     best_of: int,
     new_tokens: int,
     temperature: float | None,
@@ -127,26 +100,26 @@ def _best_responses(
     """Annotators who share a prompt and a policy choose among the same samples; a repeat gets new ones."""
     from hetrlhf.models.policy.sampling import sample
 
+    rows, followed = audience.rows, audience.reward.tolist()
     seen: Counter[tuple[int, int]] = Counter()
     draws: dict[tuple[int, int, int], list[int]] = {}
     for row, asker in enumerate(zip(rows.prompt.tolist(), rows.annotator.tolist(), strict=True)):
-        draws.setdefault((int(served[row]), asker[0], seen[asker]), []).append(row)
+        draws.setdefault((int(audience.policy[row]), asker[0], seen[asker]), []).append(row)
         seen[asker] += 1
     keys, responses, unfinished, cut = list(draws), [""] * len(rows), 0, 0
     for same_policy in group_indices(np.array([key[0] for key in keys])):
-        for chunk in chunks([keys[at] for at in same_policy], best_of):
+        for chunk in sampling_options.chunks([keys[at] for at in same_policy], best_of):
             prompts, seeds = [rows.prompts[key[1]] for key in chunk], [[seed, *key[1:]] for key in chunk]
             samples = sample(policy, prompts, best_of, new_tokens, seeds, chunk[0][0], temperature)
             if model:
-                measured = (
-                    objectives[0].measure(model.represent_samples(prompts, samples.texts)).split(best_of)
-                )
+                represented = model.represent_samples(prompts, samples.texts)
+                measured = objectives[followed[0]].measure(represented).split(best_of)
             for at, row in ((at, row) for at, key in enumerate(chunk) for row in draws[key]):
-                best = int(objectives[row].of_candidates(measured[at]).argmax()) if model else 0
+                best = int(objectives[followed[row]].of_candidates(measured[at]).argmax()) if model else 0
                 responses[row] = samples.texts[at * best_of + best]
                 unfinished += not samples.finished[at, best]
                 cut += samples.items[at * best_of].truncated
-    report_cut_prompts(policy, cut)
+    sampling_options.report_cut_prompts(policy, cut)
     if unfinished:
         logger.info(f"{unfinished:,} responses had not ended at max_new_tokens = {new_tokens:,}.")
     return responses

@@ -62,14 +62,11 @@ def pessimistic_policy(
     base = grid.spread(np.ones(len(feedback)) if reference is None else reference, "reference")
     given = None if policy is None else grid.spread(policy, "policy")
     model = open_run(run)
-    members = (
-        list(range(len(model.members)))
-        if alpha is not None
-        else [0 if confidence else model.member_index(member)]
-    )
-    sets: list[Any] = [
-        confidence or member_ellipsoid(model.head, own, 1 - (1 - level) / len(members)) for own in members
-    ]
+    members = list(range(len(model.members)))
+    if alpha is None:
+        members = [0 if confidence else model.member_index(member)]
+    each_level = 1 - (1 - level) / len(members)
+    sets: list[Any] = [confidence or member_ellipsoid(model.head, own, each_level) for own in members]
     representation, items = model.backbone.represent(feedback), feedback.items[grid.rows, 0]
     if confidence and model.head.exact_basis(representation[:1]) is None:
         raise InputError("this run's head is not linear in its weights, so name a member in place of a set")

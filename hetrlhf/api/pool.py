@@ -45,12 +45,10 @@ def pool(
         {"prompt": as_written(prompt), "responses": [], "pooled": [], "costs": None}
         for prompt in feedback.prompts
     ]
-    shares = pooled_shares(feedback, alpha).tolist()
-    for prompt, response, share in zip(
-        feedback.item_prompt.tolist(), feedback.responses, shares, strict=True
-    ):
-        rows[prompt]["responses"].append(response)
-        rows[prompt]["pooled"].append(share)
+    for item, share in enumerate(pooled_shares(feedback, alpha).tolist()):
+        row = rows[feedback.item_prompt[item]]
+        row["responses"].append(feedback.responses[item])
+        row["pooled"].append(share)
     if math.isinf(alpha):
         feedback = feedback.noting(f"`costs` is null: {NO_COSTS_AT_INFINITY}.")
     elif unpriced := _add_costs(rows, feedback, alpha):

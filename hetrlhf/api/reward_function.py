@@ -19,11 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def reward_function(
-    run: Run,
-    *,
-    member: str | None = None,
-    alpha: float | Rule | None = None,
-    precision: Precision = "fp32",
+    run: Run, *, member: str | None = None, alpha: float | Rule | None = None, precision: Precision = "fp32"
 ) -> "RewardFunction":
     """Any reward run as a callable for the `reward_funcs` of TRL's GRPO and RLOO trainers.
 

@@ -7,15 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hetrlhf.api.opening import (
-    Precision,
-    Run,
-    about_run,
-    check_alpha_and_level,
-    open_run,
-    report_reading,
-    require_findable_annotators,
-)
+from hetrlhf.api import opening
+from hetrlhf.api.opening import Precision, Run
 from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import ANONYMOUS, Feedback
@@ -46,16 +39,16 @@ def score(
     `chosen_` and `rejected_interval`.
     """
     require_output_file(out, data)
-    check_alpha_and_level(alpha, interval)
-    about = about_run(run)
+    opening.check_alpha_and_level(alpha, interval)
+    about = opening.about_run(run)
     feedback = read_feedback(data, columns, responses_only=True)
     require_kind(feedback, ("comparisons", "demonstrations"), "score")
     if alpha is None:
-        require_findable_annotators(about, feedback)
-    model = open_run(run, precision)
+        opening.require_findable_annotators(about, feedback)
+    model = opening.open_run(run, precision)
     if alpha is not None:  # nobody is unseen when no row's annotator is used
         feedback = replace(feedback, annotator=np.full(len(feedback), ANONYMOUS))
-    report_reading(model, feedback)
+    opening.report_reading(model, feedback)
     fields = _fields(model, feedback, alpha, interval)
     rows = [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
     if out is not None:
@@ -70,35 +63,28 @@ def _fields(
 
     from hetrlhf.models.reward.uncertainty import reward_intervals
 
-    representation = model.backbone.represent(feedback)
+    head, texts = model.head, model.backbone.represent(feedback)
     items, member = torch.from_numpy(feedback.items), model.member_of(feedback)
     compared = feedback.kind == "comparisons"
     if compared:
         items = items.where(torch.from_numpy(feedback.values >= 0.5), items.flip(-1))
     aggregated = None if alpha is None else model.aggregated(alpha)
     with torch.no_grad():
-        if aggregated is None:
-            rewards = model.head(representation, items, member[:, None])
-        else:
-            rewards = aggregated(representation)[items]
-        fields = dict(
-            zip(["chosen_reward", "rejected_reward"] if compared else ["reward"], rewards.T, strict=True)
-        )
-        if compared and aggregated is None:
-            fields["probability"] = model.head.win_probability(representation, items, member)
+        rewards = aggregated(texts)[items] if aggregated else head(texts, items, member[:, None])
+        names = ["chosen_reward", "rejected_reward"] if compared else ["reward"]
+        fields = dict(zip(names, rewards.T.tolist(), strict=True))
+        if compared and aggregated:
+            fields["probability"] = head.likelihood.log_odds(rewards[:, 0] - rewards[:, 1]).sigmoid().tolist()
         elif compared:
-            fields["probability"] = model.head.likelihood.log_odds(rewards[:, 0] - rewards[:, 1]).sigmoid()
+            fields["probability"] = head.win_probability(texts, items, member).tolist()
         if level is not None:
-            if aggregated is None:
-                limits = [
-                    reward_intervals(model.head, representation, side, member, level) for side in items.T
-                ]
+            if aggregated:
+                limits = aggregated.intervals(texts, level)[items.T].tolist()
             else:
-                limits = list(aggregated.intervals(representation, level)[items.T])
+                limits = [reward_intervals(head, texts, at, member, level).tolist() for at in items.T]
             names = ["chosen_interval", "rejected_interval"] if compared else ["reward_interval"]
             fields |= zip(names, limits, strict=True)
-        columns = {name: values.tolist() for name, values in fields.items()}
         if model.member_kind == "axis" and not compared:
-            by_axis = model.head.all_members(representation)[items[:, 0]].tolist()
-            columns["axes"] = [dict(zip(model.members, row, strict=True)) for row in by_axis]
-    return columns
+            by_axis = head.all_members(texts)[items[:, 0]].tolist()
+            fields["axes"] = [dict(zip(model.members, row, strict=True)) for row in by_axis]
+    return fields

@@ -44,9 +44,8 @@ def require_expressible(manifest: dict[str, Any]) -> None:
         reason = "its head is not linear in the features, as the Bayesian one is not"
         obstacles[reason] = "--model.estimator plain"
     if manifest["backbone"]["pooling"] != "last":
-        obstacles["it averages over the response's tokens"] = (
-            "--model.backbone.pooling last on a causal model"
-        )
+        reason = "it averages over the response's tokens"
+        obstacles[reason] = "--model.backbone.pooling last on a causal model"
     if manifest["backbone"].get("prefix"):
         obstacles["it puts a prefix before each text"] = '--model.backbone.prefix ""'
     if obstacles:

@@ -17,6 +17,7 @@ CHECKSUMS = "checksums.json"
 BACKBONE_FOLDER = "backbone"
 TRUST_VARIABLE = "HETRLHF_TRUST_REMOTE_CODE"
 _INERT_SUFFIXES = {".json", ".safetensors", ".txt", ".model", ".codes", ".tiktoken", ".jinja", ""}
+_POINTERS = ("adapter_config.json", ".bin.index.json")
 
 
 def is_run(path: str | Path) -> bool:
@@ -50,9 +51,8 @@ def read_manifest(run: str | Path, expected: Literal["reward", "policy"] | None 
 def write_manifest(folder: Path, described: dict[str, Any]) -> None:
     """Finish a `model/` folder: every other file must be in it."""
     write_json(folder / CHECKSUMS, {name: _checksum(folder / name) for name in _file_sizes(folder)})
-    write_json(
-        folder / MANIFEST, {"format_version": FORMAT_VERSION, **described, "files": _file_sizes(folder)}
-    )
+    manifest = {"format_version": FORMAT_VERSION, **described, "files": _file_sizes(folder)}
+    write_json(folder / MANIFEST, manifest)
 
 
 def run_digest(run: str | Path) -> str:
@@ -72,9 +72,7 @@ def checked_backbone(run: str | Path, trust_remote_code: bool = False) -> Path:
             raise InputError(
                 f"{run}: {path.name} has no place in it; to trust its code, set {TRUST_VARIABLE}=1"
             )
-        if path.suffix not in _INERT_SUFFIXES or path.name.endswith(
-            ("adapter_config.json", ".bin.index.json")
-        ):
+        if path.suffix not in _INERT_SUFFIXES or path.name.endswith(_POINTERS):
             raise InputError(f"{run}: the run folder is damaged: {path.name} has no place in it")
     if fault := _damage(folder.parent, read_manifest(run, None).get("files", {})):
         raise InputError(f"{run}: the run folder is damaged: {fault}")

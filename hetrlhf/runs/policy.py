@@ -21,14 +21,12 @@ def write_policy(policy: Policy, folder: Path) -> dict[str, Any]:
     weights = {name: weight.detach().cpu().contiguous() for name, weight in policy.own_weights().items()}
     save_file(weights, _own_file(policy, folder))
     write_trained(policy.trained, folder)
-    backbone = {name: getattr(policy.config, name) for name in _BACKBONE_SETTINGS}
-    described = {
+    return {
         "type": "policy",
         "base_model": policy.config.name,
         "base_revision": policy.revision,
-        "backbone": backbone,
-    }
-    return described | {name: getattr(policy, name) for name in _SETTINGS}
+        "backbone": {name: getattr(policy.config, name) for name in _BACKBONE_SETTINGS},
+    } | {name: getattr(policy, name) for name in _SETTINGS}
 
 
 @torch.no_grad()
