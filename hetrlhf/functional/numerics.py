@@ -1,17 +1,21 @@
 """Checks and guarded operations that the aggregation formulas share."""
 
 import math
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from hetrlhf.errors import InputError
 
+Alpha = float | Literal["inf", "+inf", "-inf"]
+"""As a config gives it: YAML takes inf for a word, and only .inf for a number."""
+
 # Below this, dividing by alpha overflows, and no float can tell the result from that of alpha = 0.
 _NEGLIGIBLE_ALPHA = 1e-290
 
 
-def checked_alpha(alpha: float) -> float:
+def checked_alpha(alpha: Alpha) -> float:
     alpha = float(alpha)
     if math.isnan(alpha):
         raise InputError("alpha is NaN; it must be a real number, inf or -inf")

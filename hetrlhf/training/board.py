@@ -1,4 +1,4 @@
-"""A policy's metrics and sample texts, for TensorBoard and metrics.json."""
+"""Metrics, clusters and sample texts, for TensorBoard and metrics.json."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,8 +11,8 @@ from torchmetrics import MeanMetric, Metric, SumMetric
 
 from hetrlhf.feedback.records import Prompt
 from hetrlhf.models.reward import RewardModel
-from hetrlhf.training.reporting import MOST_ANNOTATOR_CURVES
 
+_MOST_CURVES = 50
 _SHOWN_TEXTS = 4
 _SHOWN_PROMPT = 400
 
@@ -37,12 +37,10 @@ class Tally:
 def reward_metrics(reward: RewardModel, means: Tensor) -> dict[str, float]:
     """From each member's mean reward [members]: theirs, the population's and the worst-off member's."""
     shares = reward.member_weights()
-    shown = zip(reward.members[:MOST_ANNOTATOR_CURVES], means.tolist(), strict=False)
-    overall = {
-        "mean_member_reward": float(shares @ means),
-        "worst_member_reward": float(means[shares > 0].min()),
-    }
-    return overall | {f"member_reward/{name}": mean for name, mean in shown}
+    shown = zip(reward.members[:_MOST_CURVES], means.tolist(), strict=False)
+    overall, worst = float(shares @ means), float(means[shares > 0].min())
+    each = {f"member_reward/{name}": mean for name, mean in shown}
+    return {"mean_member_reward": overall, "worst_member_reward": worst} | each
 
 
 def log_means(module: LightningModule, section: str, metrics: Mapping[str, float]) -> None:
@@ -60,12 +58,50 @@ def log_texts(module: LightningModule, tag: str, prompts: Sequence[Prompt], text
         for question, text in zip(questions, firsts, strict=False)
     ]
     block = "\n".join(f"    {line}" for line in "\n".join(shown).splitlines())
-    for logger in module.loggers:
-        if hasattr(board := getattr(logger, "experiment", None), "add_text"):
-            board.add_text(tag, block, module.global_step)  # type: ignore[union-attr]
+    _add_to_boards(module, "add_text", tag, block)
+
+
+def log_metrics(module: LightningModule, split: str, results: dict[str, Any]) -> None:
+    """Overall metrics and axes as Lightning metrics; the busiest annotators as curves; all as a histogram."""
+    overall = {f"{split}/{name}": float(own) for name, own in results.items() if isinstance(own, int | float)}
+    # The metric has already summed over ranks, so the mean over ranks changes nothing.
+    module.log_dict(overall | _flattened(split, results.get("axes", {})), sync_dist=True)
+    if annotators := results.get("annotators"):
+        busiest = sorted(annotators, key=lambda name: -annotators[name]["records"])[:_MOST_CURVES]
+        curves = _flattened(f"{split}_annotators", {name: annotators[name] for name in busiest})
+        for logger in module.loggers:
+            logger.log_metrics(curves, module.global_step)
+        accuracies = torch.tensor([summary["accuracy"] for summary in annotators.values()])
+        _add_to_boards(module, "add_histogram", f"{split}/accuracy_by_annotator", accuracies)
+
+
+def log_clustering(module: LightningModule, history: Tensor, clusters: int) -> None:
+    """Cluster sizes and reassignments against the EM round; `history` is [rounds, annotators]."""
+    for index, labels in enumerate(history):
+        counts = labels[labels >= 0].bincount(minlength=clusters)
+        sizes = {f"clusters/size_{cluster}": float(size) for cluster, size in enumerate(counts)}
+        moved = (labels != history[index - 1]).sum() if index else len(labels)
+        for logger in module.loggers:
+            logger.log_metrics(sizes | {"clusters/reassigned": float(moved)}, index)
 
 
 def of_policy(members: Sequence[str], member: int, metrics: Mapping[str, Any]) -> dict[str, Any]:
     """Where a run has several policies, each one's metrics go under its name."""
     prefix = f"policy_{members[member]}/" if len(members) > 1 else ""
     return {prefix + name: value for name, value in metrics.items()}
+
+
+def _add_to_boards(module: LightningModule, method: str, tag: str, value: Any) -> None:
+    """Of Lightning's loggers, only some take more than numbers."""
+    for logger in module.loggers:
+        if add := getattr(getattr(logger, "experiment", None), method, None):
+            add(tag, value, module.global_step)
+
+
+def _flattened(section: str, named: dict[str, dict[str, float]]) -> dict[str, float]:
+    return {
+        f"{section}/{metric}/{name}": value
+        for name, summary in named.items()
+        for metric, value in summary.items()
+        if isinstance(value, float)
+    }

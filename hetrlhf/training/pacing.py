@@ -27,8 +27,7 @@ class Pacer:
             left = min(left, (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches)
         steps = [batch.feedback, *batch.later(int(min(left, STEPS_A_STRETCH)) - 1)]
         self._end, self._tokens = index + len(steps), sum(map(self.bank.encoded_length, steps))
-        parts = (part for step in steps for part in parts_of_step(step, self.bank))
-        self.bank.look_ahead(parts)
+        self.bank.look_ahead(part for step in steps for part in parts_of_step(step, self.bank))
 
     def after_step(self, trainer: Trainer, index: int) -> None:
         if index + 1 == self._end:

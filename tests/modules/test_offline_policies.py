@@ -17,7 +17,7 @@ from hetrlhf.models.policy.sampling import sample
 from hetrlhf.modules import DPO, POPDPO, SFT, ClusterDPO
 from hetrlhf.modules.optimizer import OptimizerConfig
 from hetrlhf.modules.policy.pop_dpo import sampled_comparisons
-from hetrlhf.training.reference_bank import ReferenceBank
+from hetrlhf.training.bank import ReferenceBank
 from tests import words
 from tests.tiny import simulated_rows, train
 

@@ -11,8 +11,8 @@ from hetrlhf.feedback.records import Feedback, Kind
 from hetrlhf.metrics.comparisons import correctness
 from hetrlhf.models.likelihood import Likelihood
 from hetrlhf.modules.policy.offline import OfflinePolicy
+from hetrlhf.training.bank import ReferenceBank
 from hetrlhf.training.parts import with_own_items
-from hetrlhf.training.reference_bank import ReferenceBank
 
 
 class DPO(OfflinePolicy):

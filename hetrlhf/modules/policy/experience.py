@@ -43,9 +43,8 @@ class Minibatch:
     returns: Tensor
 
     def state_dict(self) -> dict[str, Any]:
-        return vars(self) | {
-            "items": [[to_ids(tokens).tolist() for tokens in item[:2]] for item in self.items]
-        }
+        items = [[to_ids(tokens).tolist() for tokens in item[:2]] for item in self.items]
+        return vars(self) | {"items": items}
 
     @classmethod
     def from_state_dict(cls, state: dict[str, Any]) -> Self:
@@ -86,20 +85,11 @@ class Experience:
 
     def minibatches(self, scores: Tensor, beta: float) -> list[Minibatch]:
         """`scores` is [episodes]."""
-        mask = _mask(self.items)
+        mask, values = _mask(self.items), self.values
         rewards = ppo.token_rewards(scores, self.log_ratios, mask, beta)
-        advantages = ppo.generalised_advantages(
-            rewards, self.values, mask, self.update.gamma, self.update.lam
-        )
-        columns = (
-            self.log_probabilities,
-            self.values,
-            ppo.whiten(advantages, mask),
-            advantages + self.values,
-        )
-        return [
-            Minibatch(self.items[span], *(column[span].clone() for column in columns)) for span in self.spans
-        ]
+        advantages = ppo.generalised_advantages(rewards, values, mask, self.update.gamma, self.update.lam)
+        columns = (self.log_probabilities, values, ppo.whiten(advantages, mask), advantages + values)
+        return [Minibatch(self.items[span], *(own[span].clone() for own in columns)) for span in self.spans]
 
 
 def minibatch_losses(
@@ -121,26 +111,20 @@ def minibatch_losses(
         place = {item: at for at, item in enumerate(items)}
         new, values = policy(items, member, critic)[[place[item] for item in asked]].unbind(-1)
         columns = (minibatch.log_probabilities, minibatch.values, minibatch.advantages, minibatch.returns)
-        old, old_values, advantages, returns = (
-            column[episodes, : new.shape[1]].to(new) for column in columns
-        )
-        losses = ppo.clipped_policy_loss(new - old, advantages, update.clip)
-        losses = losses + update.value_weight * ppo.clipped_value_loss(
-            values, old_values, returns, update.value_clip
-        )
-        return losses[_mask(asked)].sum() * weight
+        old, old_values, advantages, returns = (own[episodes, : new.shape[1]].to(new) for own in columns)
+        policy_losses = ppo.clipped_policy_loss(new - old, advantages, update.clip)
+        value_losses = ppo.clipped_value_loss(values, old_values, returns, update.value_clip)
+        return (policy_losses + update.value_weight * value_losses)[_mask(asked)].sum() * weight
 
     share = _rank_share(slice(0, len(minibatch.items)), trainer)
     own = range(share.start, share.stop)
     if not own:  # every rank has to take part in every step
         return [partial(loss, minibatch.items[:1], [0], 0.0)]
-    packs = [
-        pack.items for pack in make_packs(minibatch.items[share], policy.pass_tokens, policy.shortcuts.packed)
-    ]
-    pack_of = {item: at for at, items in enumerate(packs) for item in items}
+    packs = make_packs(minibatch.items[share], policy.pass_tokens, policy.shortcuts.packed)
+    pack_of = {item: at for at, pack in enumerate(packs) for item in pack.items}
     return [
-        partial(loss, items, [episode for episode in own if pack_of[minibatch.items[episode]] == at], weight)
-        for at, items in enumerate(packs)
+        partial(loss, pack.items, [each for each in own if pack_of[minibatch.items[each]] == at], weight)
+        for at, pack in enumerate(packs)
     ]
 
 

@@ -36,9 +36,8 @@ class Membership:
             dealt = dealt[np.argsort(self.labels[dealt] < np.median(self.labels[trained]), kind="stable")]
             dealt = dealt[: self.clusters]
         if not known:
-            self.evidence[dealt, np.arange(len(dealt)) % self.clusters] = (
-                _KNOWN_LEAD if one_each else _DEALT_LEAD
-            )
+            lead = _KNOWN_LEAD if one_each else _DEALT_LEAD
+            self.evidence[dealt, np.arange(len(dealt)) % self.clusters] = lead
         for annotator in trained:
             if self.names[annotator] in known:
                 self.evidence[annotator, known[self.names[annotator]]] = _KNOWN_LEAD
@@ -83,10 +82,8 @@ class Membership:
 
     def _summed(self, scored: Scored) -> tuple[Tensor, Tensor]:
         """Log likelihoods [annotators, clusters], and each annotator's count of records."""
-        likelihood, records = (
-            torch.zeros_like(self.evidence, dtype=torch.float64),
-            torch.zeros(len(self.names)),
-        )
+        likelihood = torch.zeros_like(self.evidence, dtype=torch.float64)
+        records = torch.zeros(len(self.names))
         for annotators, cluster, losses in scored:
             index = torch.from_numpy(annotators)
             likelihood[:, cluster].index_add_(0, index, -losses.double())

@@ -10,9 +10,8 @@ from hetrlhf.data.loader import Batch
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.pooled import pooled_opinions
 from hetrlhf.feedback.records import PADDING, Feedback
-from hetrlhf.functional.numerics import checked_alpha
+from hetrlhf.functional.numerics import Alpha, checked_alpha
 from hetrlhf.modules.policy.dpo import DPO
-from hetrlhf.modules.policy.settings import Alpha
 
 
 class POPDPO(DPO):
@@ -36,7 +35,7 @@ class POPDPO(DPO):
         super().__init__(**dpo)
         if smoothing < 0:
             raise InputError(f"model.smoothing cannot be negative, as {smoothing} is")
-        self.alpha, self.sampled, self.smoothing = checked_alpha(float(alpha)), loss == "sampled", smoothing
+        self.alpha, self.sampled, self.smoothing = checked_alpha(alpha), loss == "sampled", smoothing
 
     def usable(self, feedback: Feedback) -> Feedback:
         return pooled_opinions(feedback, self.alpha, self.smoothing)
@@ -44,9 +43,8 @@ class POPDPO(DPO):
     def targets(self, batch: Batch) -> Feedback:
         if not (self.sampled and self.trainer.training):
             return batch.feedback
-        draws = [
-            np.random.default_rng([run_seed(), self.current_epoch, at]).random(2) for at in batch.records
-        ]
+        seeds = ([run_seed(), self.current_epoch, at] for at in batch.records)
+        draws = [np.random.default_rng(seed).random(2) for seed in seeds]
         return sampled_comparisons(batch.feedback, np.array(draws))
 
 

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from hetrlhf.convex.confidence import checked_level
 from hetrlhf.errors import InputError
-from hetrlhf.functional.numerics import checked_alpha
+from hetrlhf.functional.numerics import Alpha, checked_alpha
 from hetrlhf.models.members import find_member
-from hetrlhf.modules.policy.settings import Alpha, require_at_least
 from hetrlhf.runs.manifest import read_manifest
 
 EACH_MEMBER = "each"
@@ -45,10 +44,10 @@ class RewardConfig:
         if sum(choice is not None for choice in (self.member, self.alpha, self.rule)) > 1:
             raise InputError("give only one of model.reward.member, model.reward.alpha and model.reward.rule")
         if self.alpha is not None:
-            checked_alpha(float(self.alpha))
+            checked_alpha(self.alpha)
         if self.pessimism is not None:
             checked_level(self.pessimism)
-        require_at_least(self, "reward", anchor_samples=1, missing_eos_penalty=0, length_penalty=0)
+        _require_at_least(self, "reward", anchor_samples=1, missing_eos_penalty=0, length_penalty=0)
 
     def followed_members(self) -> list[int | None]:
         """The member of the reward run that each policy follows; None is all together. No model is loaded."""
@@ -87,7 +86,7 @@ class RolloutConfig:
     temperature: float = 1.0
 
     def __post_init__(self) -> None:
-        require_at_least(self, "rollout", samples=1, max_new_tokens=1, temperature=1e-3)
+        _require_at_least(self, "rollout", samples=1, max_new_tokens=1, temperature=1e-3)
 
 
 @dataclass
@@ -113,7 +112,7 @@ class UpdateConfig:
     lam: float = 0.95
 
     def __post_init__(self) -> None:
-        require_at_least(
+        _require_at_least(
             self, "update", epochs=1, minibatches=1, clip=0, value_clip=0, value_weight=0, gamma=0, lam=0
         )
         if max(self.gamma, self.lam) > 1:
@@ -135,4 +134,10 @@ class KLConfig:
     horizon: int = 64
 
     def __post_init__(self) -> None:
-        require_at_least(self, "kl", beta=0, horizon=1, **({} if self.target is None else {"target": 1e-6}))
+        _require_at_least(self, "kl", beta=0, horizon=1, **({} if self.target is None else {"target": 1e-6}))
+
+
+def _require_at_least(config: object, section: str, **least: float) -> None:
+    for name, limit in least.items():
+        if not (value := getattr(config, name)) >= limit:
+            raise InputError(f"model.{section}.{name} must be at least {limit:g}, not {value}")

@@ -49,26 +49,20 @@ class Episodes:
         if self.anchored:
             # A rollout adds to its prompts' anchors once; a held-out prompt needs only to have one.
             self._sharpen(trainer, known, own, _ENOUGH_SAMPLES if trainer.training and not member else 1)
-        prompts, items, texts, finished, each = zip(
-            *self._together(trainer, known, dict.fromkeys(own, seed), member, self.rollout.samples),
-            strict=True,
-        )
+        rows = self._together(trainer, known, dict.fromkeys(own, seed), member, self.rollout.samples)
+        prompts, items, texts, finished, each = zip(*rows, strict=True)
         measured = torch.stack(each)
         if self.anchored:
             measured = measured - torch.stack([self.anchors[prompt] for prompt in prompts])[:, None]
         flat_items, flat_texts = ([one for own in column for one in own] for column in (items, texts))
-        return Samples(
-            [known[prompt] for prompt in prompts], flat_items, flat_texts, torch.stack(finished)
-        ), measured
+        asked = [known[prompt] for prompt in prompts]
+        return Samples(asked, flat_items, flat_texts, torch.stack(finished)), measured
 
     def scores(self, samples: Samples, measured: Tensor, member: int) -> Tensor:
         """The objective's reward, less the penalties: [prompts, samples]."""
         unfinished = self.reward.missing_eos_penalty * ~samples.finished
-        return (
-            self.objectives[member].of_policy(measured)
-            - unfinished
-            - self.reward.length_penalty * samples.lengths
-        )
+        long = self.reward.length_penalty * samples.lengths
+        return self.objectives[member].of_policy(measured) - unfinished - long
 
     def _sharpen(self, trainer: Trainer, known: list[Prompt], own: list[int], enough: int) -> None:
         counts, more = self.anchor_counts, self.reward.anchor_samples
@@ -84,11 +78,8 @@ class Episodes:
         """`own` has this rank's prompts, each with its seed."""
         prompts, seeds = [known[prompt] for prompt in own], [[*own[prompt], prompt] for prompt in own]
         samples = sample(self.policy, prompts, count, self.rollout.max_new_tokens, seeds, member)
-        measured = (
-            self.objectives[0].measure(self.model.represent_samples(prompts, samples.texts))
-            if own
-            else torch.zeros(0)
-        )
+        if own:
+            measured = self.objectives[0].measure(self.model.represent_samples(prompts, samples.texts))
         spans = [slice(at * count, (at + 1) * count) for at in range(len(own))]
         rows = [
             (prompt, samples.items[span], samples.texts[span], samples.finished[at], measured[span].clone())

@@ -17,7 +17,7 @@ from hetrlhf.models.reward import RewardModel
 from hetrlhf.modules.reward.shared import SharedReward
 from hetrlhf.runs.folder import load
 from hetrlhf.runs.manifest import read_manifest, run_digest
-from hetrlhf.training.reporting import log_clustering
+from hetrlhf.training.board import log_clustering
 
 _LEAST_RIDGE = 1e-3
 
