@@ -99,12 +99,11 @@ def _lowest_expression(ellipsoid: Ellipsoid, features: Tensor, change: Any) -> A
     eigenvalues, axes = torch.linalg.eigh(ellipsoid.matrix())
     covered = slice(None) if ellipsoid.ridge else slice(len(axes) - len(ellipsoid.axes), None)
     root = axes[:, covered] * eigenvalues[covered].sqrt()
-    centre = (ellipsoid.centre @ root).numpy(force=True)
     if ellipsoid.bound is None:
         whitened = torch.linalg.solve(root, features.T).numpy(force=True) @ change
-        return (features @ ellipsoid.centre).numpy(force=True) @ change - ellipsoid.radius * cvxpy.norm(
-            whitened
-        )
+        expected = (features @ ellipsoid.centre).numpy(force=True) @ change
+        return expected - ellipsoid.radius * cvxpy.norm(whitened)
+    centre = (ellipsoid.centre @ root).numpy(force=True)
     # The direction is split between the ellipsoid and the ball in whichever way costs least.
     whitened = cvxpy.Variable(len(centre))
     rest = features.T.numpy(force=True) @ change - root.numpy(force=True) @ whitened

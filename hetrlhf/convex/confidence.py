@@ -45,9 +45,8 @@ def fit_ellipsoid(
     """
     loss = HeadLoss.of_comparisons(differences, wins, ridge)
     centre = loss.fit()
-    return Ellipsoid.from_matrix(
-        centre, loss.derivatives(centre)[1], calibrated_radius(len(centre), level, len(wins)), bound
-    )
+    radius = calibrated_radius(len(centre), level, len(wins))
+    return Ellipsoid.from_matrix(centre, loss.derivatives(centre)[1], radius, bound)
 
 
 def fit_likelihood_ratio_set(

@@ -97,16 +97,12 @@ class Ellipsoid:
         # Shrinking the centre by ridge regression traces the best trades of one constraint for the other.
         strength = torch.logspace(-12, 12, 2000).to(self.centre)[:, None] * (self.radius / self.bound) ** 2
         kept = self._eigenvalues() / (self._eigenvalues() + strength)
-        heads = (
-            kept[:, -1:] * self.centre
-            + ((kept[:, :-1] - kept[:, -1:]) * (self.axes @ self.centre)) @ self.axes
-        )
-        excess, best = torch.maximum(self.distance(heads) / self.radius, heads.norm(dim=-1) / self.bound).min(
-            0
-        )
-        if not excess < 1:
+        along, elsewhere = kept[:, :-1], kept[:, -1:]
+        heads = elsewhere * self.centre + ((along - elsewhere) * (self.axes @ self.centre)) @ self.axes
+        excesses = torch.maximum(self.distance(heads) / self.radius, heads.norm(dim=-1) / self.bound)
+        if not excesses.min() < 1:
             raise InputError(f"no head in the confidence set has a norm under the bound, {self.bound:g}")
-        return heads[best]
+        return heads[excesses.argmin()]
 
     def _lowest_in_ball(self, directions: Tensor, bound: float) -> Tensor:
         """Each blend of the two constraints is an ellipsoid around the set; the tightest one is exact."""

@@ -28,10 +28,8 @@ def score_derivatives(loss: ScoreLoss, scores: Tensor) -> tuple[Tensor, Tensor]:
     with torch.inference_mode(False), torch.enable_grad():
         scores = scores.detach().clone().requires_grad_()
         (gradients,) = torch.autograd.grad(loss(scores).sum(), scores, create_graph=True)
-        hessian_rows = [
-            torch.autograd.grad(column.sum(), scores, retain_graph=True)[0] for column in gradients.unbind(-1)
-        ]
-    return gradients.detach(), torch.stack(hessian_rows, -1)
+        rows = [torch.autograd.grad(own.sum(), scores, retain_graph=True)[0] for own in gradients.unbind(-1)]
+    return gradients.detach(), torch.stack(rows, -1)
 
 
 @dataclass(frozen=True)
@@ -91,17 +89,13 @@ class LikelihoodRatioSet:
 
     def contains(self, head: Tensor) -> Tensor:
         """[d] -> []."""
-        return torch.tensor(
-            all(function.value(head.double()) <= most for function, most in self.constraints())
-        )
+        return torch.tensor(all(own.value(head.double()) <= most for own, most in self.constraints()))
 
     def lowest(self, directions: Tensor) -> Tensor:
         """The least value of head . direction over the set: [..., d] -> [...]."""
         start = self.interior()
-        flat = directions.double().reshape(-1, len(start))
-        return start.new_tensor([self._lowest(direction, start) for direction in flat]).view(
-            directions.shape[:-1]
-        )
+        values = [self._lowest(each, start) for each in directions.double().reshape(-1, len(start))]
+        return start.new_tensor(values).view(directions.shape[:-1])
 
     def constraints(self) -> list[Constraint]:
         return [(self.loss, self.loss.value(self.centre) + self.budget), *ball(self.centre, self.bound)]

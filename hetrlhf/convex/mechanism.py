@@ -56,9 +56,8 @@ def solve_mechanism(
         pool.value = pooled
         # A cost is never negative; the solver's tolerance can make a zero look so.
         costs[member] = max(float(others.value) - minimise(others), 0)
-    return Outcome(
-        *(narrow(torch.from_numpy(part), opinions).to(opinions.device) for part in (pooled, costs))
-    )
+    parts = (narrow(torch.from_numpy(part), opinions).to(opinions.device) for part in (pooled, costs))
+    return Outcome(*parts)
 
 
 def alpha_divergence(alpha: float) -> TotalDivergence:

@@ -74,7 +74,8 @@ def anchor_rewards(rewards: Tensor, reference: Tensor | None = None) -> Tensor:
     Comparisons cannot see a member's offset, yet Agg weighs the member by exp(alpha offset).
     `reference` [..., candidates] is the distribution to average under, by default uniform.
     """
-    return rewards - aggregate_rewards(rewards.mT, 0, _per_member(reference))[..., None, :]
+    weights = None if reference is None else reference[..., None, :]
+    return rewards - aggregate_rewards(rewards.mT, 0, weights)[..., None, :]
 
 
 def member_shares(weights: Tensor | None, rewards: Tensor) -> Tensor:
@@ -85,7 +86,3 @@ def member_shares(weights: Tensor | None, rewards: Tensor) -> Tensor:
     if weights.shape[-1:] != (members,):
         raise InputError(f"weights of shape {list(weights.shape)} do not end in {members}, one for each")
     return shares(weights.to(rewards.device), "weights")
-
-
-def _per_member(reference: Tensor | None) -> Tensor | None:
-    return None if reference is None else reference[..., None, :]

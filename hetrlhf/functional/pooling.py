@@ -46,15 +46,10 @@ def log_pool(log_probabilities: Tensor, alpha: float, weights: Tensor | None = N
         log_means = among_backers + guarded_log(backing / backing.amax(-1, keepdim=True)) / alpha
     else:
         log_means = aggregate_rewards(by_answer, alpha, share)
-    require_unvetoed(log_means, alpha)
-    return log_means.log_softmax(-1)
-
-
-def require_unvetoed(log_means: Tensor, alpha: float) -> None:
-    """Refuse a profile whose power means [..., answers], in logs, are all zero."""
     vetoed = (log_means == -torch.inf).all(-1)
     if vetoed.any():
         where = f" at index {vetoed.nonzero()[0].tolist()}" if vetoed.ndim else ""
         raise InputError(
             f"every answer{where} is vetoed: at alpha = {alpha:g} one member's zero rules an answer out"
         )
+    return log_means.log_softmax(-1)

@@ -61,9 +61,8 @@ class _LogProbability(torch.autograd.Function):
         context.save_for_backward(logits, targets)
         context.temperature, rows = temperature, _block_rows(logits)
         blocks = zip(logits.split(rows), targets[:, None].split(rows), strict=True)
-        return torch.cat(
-            [_scaled(block, temperature).log_softmax(-1).gather(1, own) for block, own in blocks]
-        )[:, 0]
+        chosen = [_scaled(block, temperature).log_softmax(-1).gather(1, own) for block, own in blocks]
+        return torch.cat(chosen)[:, 0]
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:

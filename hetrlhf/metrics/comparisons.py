@@ -29,11 +29,8 @@ class ComparisonMetrics(Metric):
         super().__init__(**options)
         self.annotators, self.itemised = annotators, itemised
         rows = len(annotators) + 1
-        for name, shape in {
-            "by_annotator": (rows, 3),
-            "by_bin": (rows, BINS, 3),
-            "by_prompt": (prompts, 2),
-        }.items():
+        shapes = {"by_annotator": (rows, 3), "by_bin": (rows, BINS, 3), "by_prompt": (prompts, 2)}
+        for name, shape in shapes.items():
             self.add_state(name, torch.zeros(shape, dtype=torch.float64), dist_reduce_fx="sum")
 
     def update(self, probability: Tensor, win: Tensor, annotator: Tensor, prompt: Tensor) -> None:
@@ -44,9 +41,8 @@ class ComparisonMetrics(Metric):
         level = ((confidence - 0.5) * 2 * BINS).long().clamp(max=BINS - 1)
         sums = torch.stack([torch.ones_like(loss), correct, loss], dim=-1)
         self.by_annotator.index_put_((annotator,), sums, accumulate=True)
-        self.by_bin.index_put_(
-            (annotator, level), torch.stack([sums[:, 0], confidence, correct], -1), accumulate=True
-        )
+        binned = torch.stack([sums[:, 0], confidence, correct], dim=-1)
+        self.by_bin.index_put_((annotator, level), binned, accumulate=True)
         self.by_prompt.index_put_((prompt,), sums[:, :2], accumulate=True)
 
     def compute(self) -> dict[str, Any]:

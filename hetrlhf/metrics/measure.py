@@ -28,16 +28,14 @@ def measure(
     `lookup` is `RewardModel.member_lookup`. The records' items index `representation`.
     """
     feedback = feedback.pairs()
-    items, values, annotator, prompt = (
-        torch.from_numpy(column)
-        for column in (feedback.items, feedback.values, feedback.annotator, feedback.prompt)
-    )
+    columns = (feedback.items, feedback.values, feedback.annotator, feedback.prompt)
+    items, values, annotator, prompt = map(torch.from_numpy, columns)
     device = representation.features.device
     if feedback.kind == "ratings":
-        observed = (head.all_members(representation)[items[:, 0]], values)
+        observed = [head.all_members(representation)[items[:, 0]], values]
     else:
         probability = head.win_probability(representation, items.to(device), lookup[annotator].to(device))
-        observed = (probability, values[:, 0], annotator, prompt)  # type: ignore[assignment]
+        observed = [probability, values[:, 0], annotator, prompt]
     metric.update(*(tensor.to(metric.device) for tensor in observed))
 
 
