@@ -4,6 +4,8 @@ import dataclasses
 import os
 import pydoc
 from argparse import ArgumentError
+from datetime import date, timedelta
+from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -60,6 +62,8 @@ def recorded(value: Any) -> Any:
         return {name: recorded(each) for name, each in value.items()}
     if isinstance(value, list | tuple | set):
         return [recorded(each) for each in value]
+    if isinstance(value, timedelta | Enum):
+        return value.name if isinstance(value, Enum) else str(value)
     if isinstance(value, str | int | float | None):
         return public_name(value) if isinstance(value, str) else value
     if isinstance(value, partial) and isinstance(value.func, type) and not value.args:
@@ -84,6 +88,8 @@ def _plain(value: Any) -> Any:
         return [_plain(each) for each in value]
     if isinstance(value, type):
         return _name(value) if pydoc.locate(_name(value)) is value else value
+    if isinstance(value, date):  # YAML makes one of a revision such as 2025-01-31
+        return str(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value.tolist() if type(value).__module__ == "numpy" else value

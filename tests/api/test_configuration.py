@@ -2,6 +2,7 @@ import functools
 import json
 import shutil
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 
 import pandas
@@ -16,6 +17,7 @@ from hetrlhf.api.run_directory import may_change
 from hetrlhf.cli.main import main
 from hetrlhf.models.config import BackboneConfig
 from hetrlhf.modules import PooledReward, ShardedStrategy
+from hetrlhf.modules.optimizer import OptimizerConfig
 from tests import tiny
 
 PPO, SHARED = "conf/policy/ppo.yaml", "conf/reward/shared.yaml"
@@ -126,6 +128,17 @@ def test_a_stored_config_comes_to_itself(config):
         return all(within(old[k], new[k]) for k in old) if isinstance(old, dict) else old == new
 
     assert within(yaml.safe_load(config.read_bytes()), yaml.safe_load(Configured.of([config], {}).stored))
+
+
+def test_times_dates_and_dataclasses_are_stored_so_that_they_can_be_read_again(tmp_path):
+    (tmp_path / "dated.yaml").write_text("model: {init_args: {backbone: {revision: 2025-01-31}}}")
+    saving = {"class_path": "ModelCheckpoint", "init_args": {"train_time_interval": timedelta(minutes=5)}}
+    settings = {"trainer.callbacks": [saving], "model.optimizer": OptimizerConfig(0.5)}
+    (tmp_path / "stored.yaml").write_text(Configured.of([SHARED, tmp_path / "dated.yaml"], settings).stored)
+    again = Configured.of([tmp_path / "stored.yaml"], {})
+    assert again.config.trainer.callbacks[0].init_args.train_time_interval == timedelta(minutes=5)
+    assert again.model.backbone_config.revision == "2025-01-31"
+    assert again.model.optimizer_config == OptimizerConfig(0.5)
 
 
 def test_parts_come_from_a_config_and_from_options(capsys, tmp_path):
