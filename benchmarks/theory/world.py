@@ -34,7 +34,7 @@ def as_representation(features: Tensor) -> Representation:
 
 def basis_map(head: Head, width: int = WIDTH) -> Tensor:
     """The matrix [width, k] from features to a linear head's basis."""
-    return head.basis(as_representation(torch.eye(width))).detach()
+    return head.exact_basis(as_representation(torch.eye(width))).detach()
 
 
 def member_heads(head: Head, width: int = WIDTH) -> Tensor:

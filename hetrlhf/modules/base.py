@@ -30,7 +30,7 @@ from hetrlhf.training import checkpoint_files, checkpoints
 from hetrlhf.training.hyperparameters import arguments_of, as_data, configured
 from hetrlhf.training.pacing import Pacer
 from hetrlhf.training.parts import StepInParts
-from hetrlhf.training.reporting import log_metrics
+from hetrlhf.training.board import log_metrics
 from hetrlhf.training.screening import screened
 from hetrlhf.training.strategy import ShardedStrategy
 from hetrlhf.training.trainer_settings import DTYPES, require_supported

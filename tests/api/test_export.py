@@ -115,7 +115,7 @@ def test_a_padded_batch_of_joined_or_templated_texts_scores_as_we_do(rewards, na
 @pytest.mark.parametrize(
     ("config", "architecture", "settings", "message"),
     [
-        ("shared", "llama", {}, "length.*each text.*reward_function.*estimator plain"),
+        ("shared", "llama", {}, "not linear.*reward_function.*estimator plain"),
         (
             "pooled",
             "llama",

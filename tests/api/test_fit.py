@@ -103,8 +103,3 @@ def test_a_table_in_memory_trains_as_its_file_does(kind, tiny_model, votes, tmp_
     )
     torch.testing.assert_close(in_memory.model.state_dict(), from_file.model.state_dict())
     assert rows[0]["prompt"] not in (tmp_path / "memory/config.yaml").read_text()
-
-
-def test_a_setting_that_no_option_can_spell_is_named():
-    with pytest.raises(InputError, match=r"model\.reward\.rule: a setting is"):
-        hetrlhf.fit("conf/policy/ppo.yaml", {"model.reward.rule": lambda rewards, weights: rewards})

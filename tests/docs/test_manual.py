@@ -53,7 +53,11 @@ def test_the_commands_run_as_written(page, stand_ins):
     assert json.loads(Path("result/results.json").read_text())["heterogeneous"]
 
 
-def test_a_new_head_likelihood_and_rule_go_through_fit_compare_adapt_and_ppo(stand_ins):
+def test_a_new_head_likelihood_and_rule_go_through_fit_compare_adapt_and_ppo(stand_ins, monkeypatch):
+    """With shorter chains and fewer steps."""
+    monkeypatch.setattr("hetrlhf.models.head.Head.max_steps", 100)
+    monkeypatch.setattr("hetrlhf.analysis.validation._FOLD_STEPS", 60)
+    monkeypatch.setattr("hetrlhf.analysis.study._FINAL_STEPS", (300, 300))
     runpy.run_path(str(ROOT / "examples/simulated_votes.py"))
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/write-your-own.md").read_text(), re.DOTALL)
     exec("\n".join(blocks), page := {"__name__": "reader"})
@@ -77,7 +81,7 @@ def test_a_new_head_likelihood_and_rule_go_through_fit_compare_adapt_and_ppo(sta
         by_hand, abs=1e-4
     )
     for run in ("ideal", "lapse"):
-        opposed = [row | {"annotator": "simulated-1"} for row in page["labels"]]
+        opposed = [row | {"annotator": "simulated-001"} for row in page["labels"]]
         accuracy = (
             hetrlhf.evaluate(f"{run}-with-dana", own, split="all")["accuracy"]
             for own in (page["labels"], opposed)

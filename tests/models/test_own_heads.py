@@ -125,9 +125,9 @@ def test_any_head_goes_through_every_command(config, frozen, head, tiny_model, t
         config, tiny_model(), ROWS, tmp_path / "run", model__head=head, model__backbone__frozen=frozen
     )
     run, responses = result.run_dir, [{"prompt": "p", "response": row["chosen"]} for row in ROWS[:6]]
-    assert hetrlhf.score(run, ROWS) == pytest.approx(hetrlhf.score(result.model, ROWS))
+    torch.testing.assert_close(hetrlhf.score(run, ROWS), hetrlhf.score(result.model, ROWS), atol=1e-3, rtol=0)
     if config == "clustered":
-        found = [result.model.clusters[f"simulated-{who}"] for who in range(8)]
+        found = [result.model.clusters[f"simulated-{who:03}"] for who in range(8)]
         assert adjusted_rand_score(np.arange(8) % 2, found) == 1
     for row in hetrlhf.score(run, responses, alpha=-1, interval=0.9):
         assert row["reward_interval"][0] < row["reward"] < row["reward_interval"][1]

@@ -91,8 +91,8 @@ def outcome(run):
         for name, tensor in load_file(path).items()
     }
     # Rounding turns eigenvectors whose values are close, but not the matrix that they stand for.
-    if (axes := tensors.pop("curvature.safetensors:axes", None)) is not None:
-        tensors["hessians"] = axes.mT @ (tensors["curvature.safetensors:values"][..., None] * axes)
+    if (axes := tensors.pop("head.safetensors:laplace.axes", None)) is not None:
+        tensors["hessians"] = axes.mT @ (tensors["head.safetensors:laplace.values"][..., None] * axes)
     tensors |= {f"moment:{at}": own["exp_avg"] for at, own in state.items()}
     if "membership" in checkpoint:
         tensors |= checkpoint["membership"]

@@ -300,7 +300,8 @@ def test_a_run_whose_sources_have_changed_is_refused_and_stays(inputs, tmp_path,
 def test_ppo_goes_on_from_a_checkpoint_of_format_1_with_new_anchors(inputs, tmp_path):
     cases.fit(inputs, "ppo", tmp_path, settings={"trainer.max_steps": 1})
     checkpoint = torch.load(tmp_path / "checkpoints/last.ckpt") | {"format_version": 1}
-    del checkpoint["sources"], checkpoint["ppo"]["anchor_counts"]
+    del checkpoint["sources"], checkpoint["trained_on"]
+    checkpoint["ppo"]["anchors"] = checkpoint["ppo"].pop("anchors_and_counts")[0]
     torch.save(checkpoint, tmp_path / "checkpoints/last.ckpt")
     later = {"trainer.max_epochs": 2, "model.reward.anchor_samples": 3}
     cases.fit(inputs, "ppo", tmp_path, settings=later, resume=True)

@@ -64,11 +64,11 @@ def test_a_missing_weight_is_an_error(run, file, weight):
     path = run / "model" / f"{file}.safetensors"
     save_file({name: value for name, value in load_file(path).items() if name != weight}, path)
     edit(run / "model/model.json", files={})
-    with pytest.raises(InputError, match=f"damaged.*{weight}"):
+    with pytest.raises(InputError, match=f"damaged.*{weight.removeprefix('head.')}"):
         hetrlhf.load(run)
 
 
-@pytest.mark.parametrize("file", ["backbone/chat_template.jinja", "curvature.safetensors"])
+@pytest.mark.parametrize("file", ["backbone/chat_template.jinja", "backbone/tokenizer_config.json"])
 def test_a_file_that_the_model_would_load_without_is_still_needed(run, file):
     (run / "model" / file).unlink()
     with pytest.raises(InputError, match=f"damaged: model/{file} is missing"):
@@ -90,7 +90,7 @@ def test_any_file_that_has_changed_at_the_same_size_is_refused(run):
     ("changes", "message"),
     [
         ({"format_version": 99}, "upgrade hetrlhf"),
-        ({"head": {"kind": "os.system", "settings": {}}}, "unknown kind"),
+        ({"head": {"kind": "os.system", "settings": {}}}, "needs the class os.system"),
         ({"backbone": None}, "damaged"),
     ],
 )

@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from hetrlhf.api.compare import compare
 
-    out, results = Path(arguments.out), compare(**options.given(arguments))
+    out, results = Path(arguments.out), compare(**vars(arguments))
     headline, *reasons = results["verdict"]
     print("", headline, *(textwrap.fill(reason, 100) for reason in reasons), "", sep="\n")
     if results["models"]:
