@@ -60,7 +60,7 @@ def test_a_call_leaves_the_process_as_it_found_it(name, calls, tmp_path, monkeyp
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     monkeypatch.setenv("PL_GLOBAL_SEED", "3")
     monkeypatch.delenv("PL_SEED_WORKERS", raising=False)
-    torch.set_num_threads(2)
+    torch.set_num_threads(1 if name == "compare" else 2)  # its sampler crawls on cores that are shared
     for seed in (random.seed, numpy.random.seed, torch.manual_seed):
         seed(1234)
     warnings.resetwarnings()
