@@ -1,6 +1,6 @@
 """The sampler's steps as batches for Lightning."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,14 +29,11 @@ class Batch:
         feedback: the records themselves; texts and annotators keep their numbers.
         weight: what each record's loss counts for. It is the same in every step and on every rank, so
             neither grouping nor gradient accumulation changes the objective.
-        later: gives this rank's records for up to so many steps that follow in the epoch.
     """
 
     # Not a dataclass: Lightning would copy it field by field, every text included, at every step.
-    def __init__(
-        self, records: np.ndarray, feedback: Feedback, weight: float, later: Callable[[int], list[Feedback]]
-    ) -> None:
-        self.records, self.feedback, self.weight, self.later = records, feedback, weight, later
+    def __init__(self, records: np.ndarray, feedback: Feedback, weight: float) -> None:
+        self.records, self.feedback, self.weight = records, feedback, weight
 
 
 class BatchLoader:
@@ -85,10 +82,4 @@ class BatchLoader:
         if not len(records):
             # Every rank has to take part in every step.
             records, weight = self.records[:1], 0.0
-
-        def later(count: int) -> list[Feedback]:
-            return [
-                self._batch(epoch, at).feedback for at in range(step + 1, min(step + 1 + count, len(self)))
-            ]
-
-        return Batch(records, self.feedback.select(records), weight, later)
+        return Batch(records, self.feedback.select(records), weight)

@@ -15,7 +15,6 @@ from typing import Any
 import orjson
 import yaml
 
-import hetrlhf
 from hetrlhf.addresses import public_name
 from hetrlhf.api.arguments import flattened, shipped_config
 from hetrlhf.api.isolation import process_restored
@@ -105,7 +104,9 @@ class Runs:
 
     def _train_one(self, fit: Fit) -> None:
         if self.plan.in_process:
-            hetrlhf.fit(fit.configs, fit.settings, run_dir=fit.folder, resume=True)
+            from hetrlhf.api.fit import fit as train
+
+            train(fit.configs, fit.settings, run_dir=fit.folder, resume=True)
             gc.collect()  # a module and its Trainer refer to each other
         else:
             subprocess.run(fit.command(), check=False)

@@ -119,7 +119,7 @@ class Backbone(PackedModel):
         found: dict[Any, Tensor] = vectors.get({item[:2] for item in items}) if vectors else {}
         jobs = [Job(pack, self._pooled) for pack in self._packs(i for i in items if i[:2] not in found)]
         shown = tqdm(jobs, desc="Encoding", unit="pass", delay=1, leave=False, disable=not progress or None)
-        for job, features in zip(shown, self._run(jobs, self.workers), strict=True):
+        for job, features in zip(shown, self._run(jobs, self.passes), strict=True):
             computed = {item[:2]: row for item, row in zip(job.pack.items, features, strict=True)}
             found.update(computed)
             if vectors:

@@ -1,6 +1,7 @@
 """What reward and policy LightningModules share: reading before loading, precision, and checkpoints."""
 
 import logging
+import time
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,10 +28,10 @@ from hetrlhf.runtime.mapped import mapped_weights
 from hetrlhf.runtime.packed_model import PackedModel
 from hetrlhf.runtime.sharding import gathered
 from hetrlhf.training import checkpoint_files, checkpoints
-from hetrlhf.training.hyperparameters import arguments_of, as_data, configured
-from hetrlhf.training.pacing import Pacer
-from hetrlhf.training.parts import StepInParts
+from hetrlhf.training.bank import TokenBank
 from hetrlhf.training.board import log_metrics
+from hetrlhf.training.hyperparameters import arguments_of, as_data, configured
+from hetrlhf.training.parts import StepInParts
 from hetrlhf.training.screening import screened
 from hetrlhf.training.strategy import ShardedStrategy
 from hetrlhf.training.trainer_settings import DTYPES, require_supported
@@ -142,7 +143,6 @@ class FeedbackModule(StepInParts):
             keys = trained_keys(training) if training.items.size else np.unique(prompt_keys(training))
             self._trained_on, self.counts = {"digest": digest, "keys": torch.from_numpy(keys)}, counts
             self.training_rows = self.rows = Rows(data, feedback, bank)
-            self._pacer = Pacer(bank)
             self.build(feedback)
         self.rows = self.training_rows
 
@@ -221,10 +221,12 @@ class FeedbackModule(StepInParts):
             self.log("train/loss", both[0] / both[1], prog_bar=True, batch_size=1)
 
     def on_train_batch_start(self, batch: Batch, batch_index: int) -> None:
-        self._pacer.before_step(self.trainer, batch, batch_index)
+        self._started = time.perf_counter()
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_index: int) -> None:
-        self._pacer.after_step(self.trainer, batch_index)
+        if isinstance(self.rows.bank, TokenBank):
+            tokens = self.trainer.world_size * self.rows.bank.encoded_length(batch.feedback)
+            self.log("train/tokens_per_second", tokens / (time.perf_counter() - self._started), batch_size=1)
 
     def on_validation_epoch_end(self) -> None:
         self.trainer.strategy.barrier()  # the metrics' own collectives do not go through the strategy

@@ -35,8 +35,7 @@ class StateCache:
     def __init__(self, trunk: str, dtype: torch.dtype, budget_bytes: float) -> None:
         self.path = cache_folder() / "trunks" / f"{trunk}.sqlite"
         self.dtype, self.budget_bytes = dtype, budget_bytes
-        self.refused = False
-        """Whether anything could not be stored."""
+        self._warned = False
 
     def get(self, keys: Iterable[tuple[bytes, bytes]]) -> dict[tuple[bytes, bytes], Tensor]:
         """The flat tensors of those keys that are stored."""
@@ -50,14 +49,6 @@ class StateCache:
                     if row and isinstance(row[1], bytes) and row[0] == _digest((digest, row[1])):
                         found[key] = torch.frombuffer(bytearray(row[1]), dtype=self.dtype)
         return found
-
-    def holds(self, keys: Iterable[tuple[bytes, bytes]]) -> bool:
-        """Whether every key has an entry, without reading them."""
-        if self.path.exists():
-            with self._errors_absorbed(), self._connect() as database:
-                query = "SELECT 1 FROM states WHERE key = ?"
-                return all(database.execute(query, (_digest(key),)).fetchone() for key in keys)
-        return False
 
     def put(self, entries: Mapping[tuple[bytes, bytes], Tensor]) -> None:
         with self._errors_absorbed():
@@ -111,9 +102,9 @@ class StateCache:
                 self.path.unlink()
 
     def _warn(self, cause: str) -> None:
-        if not self.refused:
+        if not self._warned:
             logger.warning(f"The cache in {self.path.parent} is not keeping everything: {cause}.")
-        self.refused = True
+        self._warned = True
 
 
 def _digest(parts: tuple[bytes, bytes | memoryview]) -> bytes:

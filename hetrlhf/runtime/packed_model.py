@@ -1,6 +1,6 @@
 """What reward backbones and policies share: passes in packs, from the cached output of the frozen layers."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -12,13 +12,12 @@ import xxhash
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from hetrlhf.runtime import pretrained, private, verify
+from hetrlhf.runtime import pretrained, private, verify, workers
 from hetrlhf.runtime.cache import StateCache, raw_bytes
 from hetrlhf.runtime.config import Precision, RuntimeConfig
 from hetrlhf.runtime.packing import Pack, make_packs
 from hetrlhf.runtime.passes import Passes, Shortcuts
 from hetrlhf.runtime.tokens import TextEncoder, Tokens
-from hetrlhf.runtime.workers import Workers
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
@@ -63,7 +62,6 @@ class PackedModel(nn.Module):
         resumed = self.depth > 0 and not self.fully_frozen
         wanted = Shortcuts(packed=config.pack, tiled=config.pack, resumed=resumed, thinned=thinned)
         self.shortcuts = verify.safe_shortcuts(self.passes, wanted, self.depth, causal)
-        self.workers = Workers(self.passes)
         self.train()
 
     @property
@@ -103,11 +101,11 @@ class PackedModel(nn.Module):
 
     def _round_to(self, dtype: torch.dtype) -> None:
         """Frozen matrices are rounded for good; trained ones stay float32."""
-        self.passes.dtype = dtype
+        for passes in self.sides:
+            passes.dtype, passes.replicas = dtype, {}
         for module in self.modules():
             if pretrained.is_matmul(module) and not pretrained.is_trained(module):
                 module.to(dtype)
-        self.workers = Workers(self.passes)
         self.__dict__.pop("cache", None)
 
     def place(self, precision: Precision | None, device: str | None = None) -> Self:
@@ -133,19 +131,6 @@ class PackedModel(nn.Module):
         """A cache is named by whole weights, and on first use. This is for when that would be too late."""
         _ = self.cache
 
-    def look_ahead(self, batches: Iterable[Sequence[Tokens]]) -> None:
-        """Cache the trunk for coming calls of `forward`, if that is faster than doing it in each."""
-        if self.shortcuts.resumed and self.workers.available and self.cache and not self.cache.refused:
-            packs = [
-                pack
-                for items in batches
-                for pack in self._packs(items)
-                if not self.cache.holds(pack.segments)
-            ]
-            packs.sort(key=lambda pack: -pack.shape[0] * pack.shape[1])
-            for _ in self.workers.map(self._trunk, packs):
-                pass
-
     def save(self, folder: Path) -> None:
         pretrained.save_pretrained(self.model, self.text.tokenizer, folder)
 
@@ -163,25 +148,25 @@ class PackedModel(nn.Module):
     def _packs(self, items: Iterable[Tokens]) -> list[Pack]:
         return make_packs(items, self.pass_tokens, self.shortcuts.packed)
 
-    def _run(self, jobs: list[Job], workers: Workers) -> Iterator[Tensor]:
-        """Each job's result, from the model of `workers`, with gradients if they are on."""
+    def _run(self, jobs: list[Job], passes: Passes) -> Iterator[Tensor]:
+        """Each job's result, from the model of `passes`, with gradients if they are on."""
         _ = self.cache  # named here, before any worker asks for it
-        if not torch.is_grad_enabled() and len(jobs) > 1 and workers.available:
-            yield from workers.map(
-                lambda replica, job: job.read(replica, job.pack, self._trunk(replica, job.pack)), jobs
+        if not torch.is_grad_enabled() and len(jobs) > 1 and workers.available(passes):
+            yield from workers.side_by_side(
+                passes, lambda replica, job: job.read(replica, job.pack, self._trunk(replica, job.pack)), jobs
             )
             return
         held = 0
         for pack, read in jobs:
-            trunk = self._trunk(workers.passes, pack)
+            trunk = self._trunk(passes, pack)
             held += pack.shape[0] * pack.shape[1]
             beyond = torch.is_grad_enabled() and held > self.config.held_tokens
             # A sharded pass cannot run again whole inside a backward, where the other ranks do not follow.
-            workers.passes.recomputes = self.config.activation_checkpointing or (beyond and self.sharded)
+            passes.recomputes = self.config.activation_checkpointing or (beyond and self.sharded)
             if beyond and not self.sharded:
-                yield checkpoint(read, workers.passes, pack, trunk, use_reentrant=False)
+                yield checkpoint(read, passes, pack, trunk, use_reentrant=False)
             else:
-                yield read(workers.passes, pack, trunk)
+                yield read(passes, pack, trunk)
 
     def _trunk(self, passes: Passes, pack: Pack) -> Tensor | None:
         """The frozen layers' output: [positions, width]. Stored states win, so every reader gets the same."""

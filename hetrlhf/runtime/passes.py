@@ -69,6 +69,8 @@ class Passes:
         """Whether a layer keeps only its input, and runs again in the backward pass."""
         self.gate: Callable[[range, Callable[[], Any]], Any] | None = None
         """Set on a sharded model: it runs each pass, over these layers, once the other ranks are ready."""
+        self.replicas: dict[int, Passes] = {}
+        """By thread. They share weights but not modules, which a pass rewires."""
         self._rewrap: Callable[[Tensor], Any] = lambda states: states
         for name, module in model.named_modules():
             if name.rpartition(".")[2] in _FEED_PRODUCTS:

@@ -22,31 +22,22 @@ Result = TypeVar("Result")
 _MOST_WORKERS = 4  # each holds a pass's activations
 
 
-class Workers:
-    """Runs gradient-free passes. Threads share weights but not modules, which a pass rewires."""
+def available(passes: Passes) -> bool:
+    """Not on a sharded model, whose passes all ranks take in one order."""
+    return passes.model.device.type == "cpu" and torch.get_num_threads() > 1 and not passes.gate
 
-    def __init__(self, passes: Passes) -> None:
-        self.passes = passes
-        self._replicas: dict[int, Passes] = {}
 
-    @property
-    def available(self) -> bool:
-        """Not on a sharded model, whose passes all ranks take in one order."""
-        return self.passes.model.device.type == "cpu" and torch.get_num_threads() > 1 and not self.passes.gate
+def side_by_side(passes: Passes, run: Callable[[Passes, Work], Result], jobs: list[Work]) -> Iterator[Result]:
+    """`run` on each job, in order and without gradients."""
 
-    def map(self, run: Callable[[Passes, Work], Result], jobs: list[Work]) -> Iterator[Result]:
-        """`run` on each job, in order."""
+    @torch.no_grad()
+    def on_own_replica(job: Work) -> Result:
+        if (thread := threading.get_ident()) not in passes.replicas:
+            shared = {id(each): each for each in chain(passes.model.parameters(), passes.model.buffers())}
+            passes.replicas[thread] = copy.deepcopy(passes, {id(passes.replicas): {}, **shared})
+        return run(passes.replicas[thread], job)
 
-        @torch.no_grad()
-        def on_own_replica(job: Work) -> Result:
-            if (thread := threading.get_ident()) not in self._replicas:
-                weights = chain(self.passes.model.parameters(), self.passes.model.buffers())
-                self._replicas[thread] = copy.deepcopy(
-                    self.passes, {id(tensor): tensor for tensor in weights}
-                )
-            return run(self._replicas[thread], job)
-
-        return _pool(torch.get_num_threads(), os.getpid()).map(on_own_replica, jobs)
+    return _pool(torch.get_num_threads(), os.getpid()).map(on_own_replica, jobs)
 
 
 @cache

@@ -1,6 +1,5 @@
 """Each item's tokens, and what was last computed from them, so that no pass is run twice."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.backbone import Backbone, describe
-from hetrlhf.models.policy.model import REFERENCE, Policy, Request
+from hetrlhf.models.policy.model import REFERENCE, Policy
 from hetrlhf.models.representation import Representation
 from hetrlhf.runtime.packed_model import PackedModel
 from hetrlhf.runtime.packing import encoded_length
@@ -33,10 +32,6 @@ class TokenBank:
 
     def encoded_length(self, records: Feedback) -> int:
         return encoded_length(self.tokens_of(records), self.backbone.shortcuts.packed)
-
-    def look_ahead(self, parts: Iterable[Feedback]) -> None:
-        """Do now, side by side, the gradient-free work of these coming passes."""
-        self.backbone.look_ahead(map(self.tokens_of, parts))
 
 
 class FeatureBank(TokenBank):
@@ -102,32 +97,17 @@ class ReferenceBank(TokenBank):
         super().__init__(backbone, feedback)
         self._known = torch.full((len(self.tokens),), torch.nan)
 
-    def reference(self, items: np.ndarray) -> Tensor:
-        """[items], on the CPU."""
-        self._fill([items])
-        return self._known[items]
-
-    def look_ahead(self, parts: Iterable[Feedback]) -> None:
-        parts = list(parts)
-        self._fill([part.mentioned_items() for part in parts])
-        super().look_ahead(parts)
-
     @torch.no_grad()
-    def _fill(self, batches: list[np.ndarray]) -> None:
-        """A batch is packed as training will pack it, so that rounding cancels in the first ratios."""
+    def reference(self, items: np.ndarray) -> Tensor:
+        """[items], on the CPU. Packed as in training, so that rounding cancels in the first ratios."""
         cache = self.backbone.reference_cache
-        unknown = {int(item) for items in batches for item in items[self._known[items].isnan().numpy()]}
-        stored = cache.get({self.tokens[item][:2] for item in unknown}) if cache and unknown else {}
-        for item in [item for item in unknown if self.tokens[item][:2] in stored]:
-            self._known[item] = stored[self.tokens[item][:2]][0]
-            unknown.remove(item)
-        wanted = []
-        for items in batches:
-            if own := [item for item in items.tolist() if item in unknown]:
-                wanted.append(own)
-                unknown.difference_update(own)
-        requests = [Request([self.tokens[item] for item in own], REFERENCE) for own in wanted]
-        for own, tokens in zip(wanted, self.backbone.read(requests), strict=True):
-            self._known[own] = tokens.sum((1, 2)).cpu()
-        if cache and wanted:
-            cache.put({self.tokens[item][:2]: self._known[item, None] for own in wanted for item in own})
+        unknown = {item: self.tokens[item][:2] for item in items[self._known[items].isnan().numpy()].tolist()}
+        stored = cache.get(unknown.values()) if cache and unknown else {}
+        for item in [item for item, key in unknown.items() if key in stored]:
+            self._known[item] = stored[unknown.pop(item)][0]
+        if unknown:
+            tokens = self.backbone([self.tokens[item] for item in unknown], REFERENCE)
+            self._known[list(unknown)] = tokens.sum((1, 2)).cpu()
+            if cache:
+                cache.put({key: self._known[item, None] for item, key in unknown.items()})
+        return self._known[items]

@@ -10,7 +10,7 @@ from hetrlhf import InputError
 from hetrlhf.cli.main import main
 from tests.tiny import fit, simulated_rows, write_rows
 
-ROWS = simulated_rows(annotators=3, labels=500, clusters=1, rank=2, prompts=200)
+ROWS = simulated_rows(annotators=3, labels=1200, clusters=1, rank=2, prompts=200)
 TEXTS = sorted({(row["prompt"], row[side]) for row in ROWS for side in ("chosen", "rejected")})[:23]
 CANDIDATES = [{"prompt": prompt, "response": response} for prompt, response in TEXTS]  # one set is short
 FIRST = "simulated-000"

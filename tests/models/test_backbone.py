@@ -131,7 +131,7 @@ def test_passes_side_by_side_match_stock_transformers(tiny_model, empty_cache, m
     backbone = Backbone(BackboneConfig(tiny_model(), frozen, pooling="last", pass_tokens=64))
     items = backbone.text.encode(FEEDBACK)
     if frozen < 1:
-        backbone.look_ahead([items])
+        backbone.represent(FEEDBACK)
         monkeypatch.setattr(Passes, "trunk", lambda *_: pytest.fail("the frozen layers ran again"))
     expected = one_at_a_time(tiny_model(), items)[1]
     torch.testing.assert_close(backbone.represent(FEEDBACK).features, expected, atol=1e-4, rtol=1e-4)

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from lightning.pytorch.callbacks import LambdaCallback
 from safetensors.torch import load_file
 
 from hetrlhf import InputError
@@ -72,7 +73,12 @@ def on_each_rank(inputs, out):
         lambda: cases.fit(inputs, "pooled", out / "cached", "fsdp", CACHED), out / "both"
     )
 
-    seen["speaks"] = logging.getLogger("hetrlhf.data").isEnabledFor(logging.WARNING)
+    def note(*_):
+        seen["speaks"] = logging.getLogger("hetrlhf.data").isEnabledFor(logging.WARNING)
+
+    noting = {"trainer.callbacks": [LambdaCallback(on_train_start=note)], "trainer.max_steps": 1}
+    cases.fit(inputs, "pooled", out / "noted", "ddp", noting)
+    assert logging.getLogger("hetrlhf.data").isEnabledFor(logging.WARNING)
 
     module = SFT(backbone=BackboneConfig(str(inputs / "backbone"), 0.5), optimizer=OptimizerConfig(0))
     data = FeedbackDataModule(tiny.simulated_rows(labels=1))

@@ -5,7 +5,10 @@ import textwrap
 from pathlib import Path
 
 from hetrlhf.cli import options
+from hetrlhf.cli.heap import keep_freed_memory
 from hetrlhf.cli.tables import metrics_table
+
+_LARGE_TABLE = 2**24  # bytes: it may then have enough pairs for the sampler's arrays to outgrow glibc's reuse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from hetrlhf.api.compare import compare
 
+    if Path(arguments.data).is_file() and Path(arguments.data).stat().st_size > _LARGE_TABLE:
+        keep_freed_memory()
     out, results = Path(arguments.out), compare(**vars(arguments))
     headline, *reasons = results["verdict"]
     print("", headline, *(textwrap.fill(reason, 100) for reason in reasons), "", sep="\n")

@@ -23,7 +23,6 @@ from hetrlhf.runtime.packed_model import Job, PackedModel
 from hetrlhf.runtime.packing import Pack
 from hetrlhf.runtime.passes import Passes
 from hetrlhf.runtime.tokens import Tokens, count, to_ids
-from hetrlhf.runtime.workers import Workers
 
 REFERENCE = -1
 """The member that stands for the policy before training."""
@@ -79,7 +78,7 @@ class Policy(PackedModel):
         self.reference: Any = None
         self._arrange(causal=True, thinned=True, adapters=len(members))
         self.decoders = exact_decoders(self.passes, self.shortcuts)
-        self.reference_workers = self.workers
+        self.reference_passes = self.passes
         if not self.config.lora_rank and not self.fully_frozen:
             self._freeze_a_reference()
         self.trunks: dict[tuple[Tokens, ...], Tensor | None] | None = None
@@ -87,7 +86,7 @@ class Policy(PackedModel):
 
     @property
     def sides(self) -> list[Passes]:
-        return list(dict.fromkeys((self.passes, self.reference_workers.passes)))
+        return list(dict.fromkeys((self.passes, self.reference_passes)))
 
     def name_caches(self) -> None:
         _ = self.cache, self.reference_cache
@@ -108,10 +107,6 @@ class Policy(PackedModel):
                 # A weight of its own, or rounding it would round the tied embeddings too.
                 head.weight = nn.Parameter(head.weight.to(dtype), requires_grad=False)
         super()._round_to(dtype)
-        self.reference_workers.passes.dtype = dtype
-        self.reference_workers = (
-            self.workers if self.reference is None else Workers(self.reference_workers.passes)
-        )
         self.__dict__.pop("reference_cache", None)
 
     def forward(self, items: Sequence[Tokens], member: int = 0, critic: Critic | None = None) -> Tensor:
@@ -124,14 +119,14 @@ class Policy(PackedModel):
     def read(self, requests: Sequence[Request]) -> list[Tensor]:
         """`forward` for each request. Without gradients, their passes run side by side."""
         found: list[dict[Tokens, Tensor]] = [{} for _ in requests]
-        for workers in dict.fromkeys((self.reference_workers, self.workers)):
+        for passes in reversed(self.sides):
             owned = [
                 (own, Job(pack, partial(self._tokens_of, request)))
                 for own, request in zip(found, requests, strict=True)
-                if self.side(request.member)[1] is workers
+                if self.side(request.member)[1] is passes
                 for pack in self._packs(request.items)
             ]
-            results = self._run([job for _, job in owned], workers)
+            results = self._run([job for _, job in owned], passes)
             for (own, job), result in zip(owned, results, strict=True):
                 lengths = [count(item.response) for item in job.pack.items]
                 own.update(zip(job.pack.items, result.split(lengths), strict=True))
@@ -141,10 +136,10 @@ class Policy(PackedModel):
             for own, request in zip(found, requests, strict=True)
         ]
 
-    def side(self, member: int) -> tuple[Any, Workers]:
+    def side(self, member: int) -> tuple[Any, Passes]:
         """The language model that plays this member, and what runs it."""
         copied = member == REFERENCE and self.reference is not None
-        return (self.reference, self.reference_workers) if copied else (self.model, self.workers)
+        return (self.reference, self.reference_passes) if copied else (self.model, self.passes)
 
     def select(self, passes: Passes, member: int) -> None:
         """Switch `passes`, which is one of this member's `side`, to its adapter."""
@@ -189,6 +184,5 @@ class Policy(PackedModel):
         frozen = [m for m in self.model.modules() if list(m.parameters()) and not pretrained.is_trained(m)]
         # The config too: a pass chooses its attention there, for the shared layers as for the others.
         shared = {id(part): part for part in (*frozen, self.model.config)}
-        self.reference, passes = copy.deepcopy((self.model, self.passes), shared)
+        self.reference, self.reference_passes = copy.deepcopy((self.model, self.passes), shared)
         self.reference.requires_grad_(False).eval()
-        self.reference_workers = Workers(passes)

@@ -15,6 +15,7 @@ from hetrlhf.functional.tokens import sample_tokens
 from hetrlhf.models.policy.decoders import SharedPromptDecoder
 from hetrlhf.models.policy.model import Policy
 from hetrlhf.models.policy.vocabulary import logits_of
+from hetrlhf.runtime import workers
 from hetrlhf.runtime.passes import Passes
 from hetrlhf.runtime.tokens import Tokens, count, to_bytes
 
@@ -51,18 +52,15 @@ def sample(
     """Each prompt's random numbers come from its own seed, so its batch or rank does not change them."""
     openings = policy.text.openings(prompts, new_tokens)
     drawing = _Drawing(policy, member, policy.temperature if temperature is None else temperature, new_tokens)
-    workers = policy.side(member)[1]
+    passes, rows = policy.side(member)[1], _MOST_ROWS
     # Two batches on cores of their own beat one on all, once each has rows enough to pay for the weights.
-    rows = (
-        min(max(-(-len(prompts) // 2) * samples, _ENOUGH_ROWS), _MOST_ROWS)
-        if workers.available
-        else _MOST_ROWS
-    )
+    if workers.available(passes):
+        rows = min(max(-(-len(prompts) // 2) * samples, _ENOUGH_ROWS), _MOST_ROWS)
     batches = list(_batches([opening.prompt for opening in openings], seeds, samples, new_tokens, rows))
-    if workers.available and len(batches) > 1:
-        drawn = workers.map(drawing.draw, batches)
+    if workers.available(passes) and len(batches) > 1:
+        drawn = workers.side_by_side(passes, drawing.draw, batches)
     else:
-        drawn = map(partial(drawing.draw, workers.passes), batches)
+        drawn = map(partial(drawing.draw, passes), batches)
     responses: list[list[bytes]] = [[] for _ in prompts]
     shown = tqdm(batches, desc="Sampling", unit="batch", delay=2, leave=False, disable=None)
     for batch, own in zip(shown, drawn, strict=True):
