@@ -32,9 +32,9 @@ from hetrlhf.models.reward import RewardModel
 PEERS = {"lore": LoRe, "pal": PAL, "vpl": VPL}
 # Besides these, every fit chooses its own number of steps.
 GRIDS = {
-    "lore": {"rank": [2, 8], "ridge": [0.1, 1.0, 10.0]},
-    "pal": {"prototypes": [2, 8], "dropout": [0.0, 0.3], "learning_rate": [0.003, 0.02]},
-    "vpl": {"latent": [4, 16], "beta": [0.001, 0.03], "learning_rate": [0.001, 0.005]},
+    "lore": {"rank": [2, 6], "ridge": [0.3, 1.5, 6.0]},
+    "pal": {"prototypes": [2, 6], "scale": [0.5, 1.2, 2.5]},
+    "vpl": {"beta": [0.005, 0.05], "ridge": [30, 200, 1200]},
 }
 CHOSEN = Path(__file__).with_suffix(".json")
 _ENOUGH_TO_CHOOSE = 600

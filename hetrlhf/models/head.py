@@ -28,7 +28,7 @@ POPULATION = -1
 
 _SCORES_AT_ONCE = 2**18  # what is made of them then fits the processor's cache
 _SAMPLED_ITEMS = 1024
-_STEPS_A_CHECK, _PATIENCE = 10, 50
+_PATIENCE = 100
 _UNSEEN_DIRECTIONS = 0.1  # their variance in all, as a share of the members' mean squared weights
 
 
@@ -239,7 +239,7 @@ class Head(Storable):
                 (loss + self.penalty() / len(feedback)).backward()
             optimizer.step()
             optimizer.zero_grad()
-            if step % _STEPS_A_CHECK == 0 or step == steps:
+            if step % (step // 8 + 1) == 0 or step == steps:  # ever less often
                 self.eval().observe(items, feedback, member)
                 yield step
 

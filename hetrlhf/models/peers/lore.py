@@ -16,14 +16,12 @@ class LoRe(BasisHead):
         ridge: the penalty on them.
     """
 
-    kind = "lore"
+    kind, learning_rate = "lore", 0.1
 
-    def __init__(
-        self, width: int, members: int, rank: int = 8, ridge: float = 1.0, learning_rate: float = 0.1
-    ) -> None:
+    def __init__(self, width: int, members: int, rank: int = 2, ridge: float = 2.0) -> None:
         super().__init__()
-        self.ridge, self.learning_rate = ridge, learning_rate
-        self.rewards = nn.Parameter(torch.randn(width, rank))
+        self.ridge = ridge
+        self.rewards = nn.Parameter(0.1 * torch.randn(width, rank))
         self.logits = nn.Parameter(0.1 * torch.randn(members, rank))
 
     def basis(self, representation: Representation) -> Tensor:
@@ -37,4 +35,4 @@ class LoRe(BasisHead):
         return linear_scores(self.basis(representation), self.weights().softmax(-1), item, member)
 
     def penalty(self) -> Tensor:
-        return self.ridge * self.rewards.square().mean(1).sum() / 2
+        return self.ridge * self.rewards.square().sum() / 2

@@ -2,10 +2,12 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import layer_norm, normalize
+from torch.nn.functional import normalize
 
 from hetrlhf.models.head import Head, with_population
 from hetrlhf.models.representation import Representation
+
+_GAIN = 20
 
 
 class PAL(Head):
@@ -17,41 +19,34 @@ class PAL(Head):
     Args:
         prototypes: how many there are.
         size: of the space that responses and ideal points lie in, and of the hidden layer.
-        dropout: of the features.
+        scale: of the cosine; the inverse of the paper's temperature.
     """
 
-    kind = "pal"
+    kind, learning_rate = "pal", 0.003
 
     def __init__(
-        self,
-        width: int,
-        members: int,
-        prototypes: int = 4,
-        size: int = 64,
-        dropout: float = 0.0,
-        learning_rate: float = 0.01,
+        self, width: int, members: int, prototypes: int = 2, size: int = 64, scale: float = 1.2
     ) -> None:
         super().__init__()
-        self.learning_rate = learning_rate
-        layers = (nn.Dropout(dropout), nn.Linear(width, size), nn.GELU(), nn.Linear(size, size))
-        self.response, self.prompt = nn.Sequential(*layers), nn.Linear(width, prototypes * size)
-        self.logits = nn.Parameter(0.1 * torch.randn(members, prototypes))
-        self.log_scale = nn.Parameter(torch.tensor(1.0))
+        layers = (nn.Dropout(0.2), nn.Linear(width, size), nn.GELU(), nn.Linear(size, size))
+        self.response = nn.Sequential(nn.LayerNorm(width, elementwise_affine=False), *layers)
+        self.prompt, self.scale = nn.Linear(width, prototypes * size), scale
+        self.logits = nn.Parameter(0.01 * torch.randn(members, prototypes))
 
     def weights(self) -> Tensor:
-        """The logits of the combination."""
-        return with_population(self.logits)
+        """The logits of the combination. They must learn faster than the networks, or those overfit first."""
+        return with_population(_GAIN * self.logits)
 
     def forward(self, representation: Representation, item: Tensor, member: Tensor) -> Tensor:
-        features = representation.features
-        responses = normalize(self.response(layer_norm(features, features.shape[1:])), dim=-1)
-        prompts = 0 * features if representation.prompt is None else normalize(representation.prompt, dim=-1)
-        prototypes = self.prompt(prompts).unflatten(1, (self.logits.shape[1], -1))
+        features, prompts = representation.features, representation.prompt
+        responses = normalize(self.response(features), dim=-1)
+        prototypes = self.prompt(0 * features if prompts is None else normalize(prompts, dim=-1))
+        prototypes = prototypes.unflatten(1, (self.logits.shape[1], -1))
         # Through the prototypes' inner products, so that no ideal point is made for each item and member.
-        along, gram = (prototypes @ responses[..., None])[item, :, 0], (prototypes @ prototypes.mT)[item]
+        along, gram = (prototypes * responses[:, None]).sum(-1)[item], (prototypes @ prototypes.mT)[item]
         mix = self.weights().softmax(-1)[member]
         squared_norm = ((gram * mix[..., None, :]).sum(-1) * mix).sum(-1)
-        return self.log_scale.exp() * (along * mix).sum(-1) * squared_norm.clamp(min=1e-12).rsqrt()
+        return self.scale * (along * mix).sum(-1) * squared_norm.clamp(min=1e-12).rsqrt()
 
     def penalty(self) -> Tensor:
-        return self.log_scale.new_zeros(())
+        return self.logits.new_zeros(())

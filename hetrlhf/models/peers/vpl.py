@@ -17,27 +17,21 @@ from hetrlhf.models.scorer import Prior
 class VPL(Head):
     """An encoder reads a member's labels into a Gaussian latent, and a decoder scores a response under it.
 
-    `size` is that of the hidden layers, and `beta` weighs the latent's KL divergence against each label.
+    `beta` weighs the latent's KL divergence against each label, and `ridge` penalises the first layer.
     """
 
-    kind = "vpl"
+    kind, learning_rate = "vpl", 0.003
     gaussians: Tensor  # [members + 1, 2, latent]: means and log variances
 
     def __init__(
-        self,
-        width: int,
-        members: int,
-        latent: int = 8,
-        size: int = 64,
-        beta: float = 0.01,
-        learning_rate: float = 0.003,
+        self, width: int, members: int, latent: int = 8, beta: float = 0.01, ridge: float = 300
     ) -> None:
         super().__init__()
-        self.text = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, size))
+        self.beta, self.ridge, size = beta, ridge, 64
+        self.text = nn.Sequential(nn.LayerNorm(width, elementwise_affine=False), nn.Linear(width, size))
         self.pair = nn.Sequential(nn.Flatten(), nn.Linear(2 * size, size), nn.GELU())
         self.gaussian = nn.Sequential(nn.Linear(size, size), nn.GELU(), nn.Linear(size, 2 * latent))
         self.person, self.decoder = nn.Linear(latent, size), nn.Linear(size, 1)
-        self.beta, self.learning_rate = beta, learning_rate
         self.register_buffer("gaussians", torch.zeros(members + 1, 2, latent))
 
     def weights(self) -> Tensor:
@@ -57,7 +51,7 @@ class VPL(Head):
         return losses + self.beta * divergence[member]
 
     def penalty(self) -> Tensor:
-        return self.gaussians.new_zeros(())
+        return self.ridge * self.text[1].weight.square().sum() / 2
 
     def observe(self, representation: Representation, feedback: Feedback, member: Tensor) -> None:
         self.gaussians = self._encoded(representation, feedback, member).detach()

@@ -230,7 +230,8 @@ class RewardModule(FeedbackModule):
         if self.fits_head():
             working.head = working.head.fit(*records).eval()
         else:
-            torch.no_grad(working.head.observe)(*records)
+            with torch.no_grad():
+                working.head.observe(*records)
         model = self.finish(working, representation, training)
         if held:
             models = {"personal": model} | self.rivals(working, representation, training)
