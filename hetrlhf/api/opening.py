@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal
 
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-Run: TypeAlias = "str | Path | RewardModel"
+type Run = str | Path | RewardModel
 _PERSON = re.compile(
     "annot|work|user|rater|judge|label+er|voter|particip|person|review|respondent|subject|who"
 )

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TYPE_CHECKING
 
 from hetrlhf.errors import InputError
 from hetrlhf.models.config import BackboneConfig
@@ -14,8 +14,7 @@ from hetrlhf.runtime.config import Precision
 if TYPE_CHECKING:
     from hetrlhf.models.policy import Policy
 
-PolicyRun: TypeAlias = "str | Path | Policy"
-Key = TypeVar("Key")
+type PolicyRun = str | Path | Policy
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +64,7 @@ def report_cut_prompts(policy: "Policy", count: int) -> None:
         logger.warning(f"{count:,} prompts lost their middle, to fit {limit:,} tokens with a response.")
 
 
-def chunks(keys: list[Key], samples: int) -> Iterator[list[Key]]:
+def chunks[Key](keys: list[Key], samples: int) -> Iterator[list[Key]]:
     """So many prompts at a time that memory does not grow with the table."""
     size = max(_SAMPLES_AT_A_TIME // samples, 1)
     return (keys[start : start + size] for start in range(0, len(keys), size))

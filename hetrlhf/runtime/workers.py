@@ -11,14 +11,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import chain
-from typing import TypeVar
 
 import torch
 
 from hetrlhf.runtime.passes import Passes
 
-Work = TypeVar("Work")
-Result = TypeVar("Result")
 _MOST_WORKERS = 4  # each holds a pass's activations
 
 
@@ -27,7 +24,9 @@ def available(passes: Passes) -> bool:
     return passes.model.device.type == "cpu" and torch.get_num_threads() > 1 and not passes.gate
 
 
-def side_by_side(passes: Passes, run: Callable[[Passes, Work], Result], jobs: list[Work]) -> Iterator[Result]:
+def side_by_side[Work, Result](
+    passes: Passes, run: Callable[[Passes, Work], Result], jobs: list[Work]
+) -> Iterator[Result]:
     """`run` on each job, in order and without gradients."""
 
     @torch.no_grad()

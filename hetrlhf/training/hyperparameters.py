@@ -3,16 +3,15 @@
 import inspect
 import os
 from dataclasses import is_dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from hetrlhf.errors import InputError
 from hetrlhf.models.storable import Storable, described, rebuilt
 
-Config = TypeVar("Config")
 _NOT_STORED = "(code, which a checkpoint does not store)"
 
 
-def configured(cls: type[Config], given: Config | dict[str, Any] | None) -> Config:
+def configured[Config](cls: type[Config], given: Config | dict[str, Any] | None) -> Config:
     """A module's argument, which may be the dataclass, its fields, or None for the defaults."""
     return cls(**given or {}) if isinstance(given, dict | None) else given
 

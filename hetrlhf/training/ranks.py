@@ -1,16 +1,14 @@
 """Small things that every rank needs from every other."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from lightning import Trainer
 from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 
-Value = TypeVar("Value")
 
-
-def from_all_ranks(trainer: Trainer, own: list[Value]) -> list[Value]:
+def from_all_ranks[Value](trainer: Trainer, own: list[Value]) -> list[Value]:
     """Every rank's list, joined in the order of the ranks. Tensors in them must be on the CPU."""
     if trainer.world_size == 1:
         return own

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +15,6 @@ _MISSING = {"", "na", "n/a", "nan", "null", "none", "-"}
 # 1,234 may be a thousand or a little over one, so it is refused.
 _DECIMAL_COMMA = re.compile(r"[+-]?(0,\d+|\d+,(\d{1,2}|\d{4,}))")
 _THOUSANDS_POINT = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}")
-
-Value = TypeVar("Value")
 
 
 def convert(table: Table, column: str, parse: Callable[[Any], Any]) -> Coded:
@@ -116,7 +114,7 @@ def looks_numeric(cells: Sequence[Any]) -> bool:
     return 2 * numeric > len(filled)
 
 
-def one_of(meanings: Mapping[str, Value], expected: str) -> Callable[[Any], Value]:
+def one_of[Value](meanings: Mapping[str, Value], expected: str) -> Callable[[Any], Value]:
     def parse(cell: Any) -> Value:
         try:
             return meanings[str(cell).strip().lower()]
