@@ -29,11 +29,11 @@ class Design:
         named = pairs.select(pairs.annotator != ANONYMOUS)
         _, first = np.unique(self._sitting(named), return_index=True)
         self.who = torch.from_numpy(named.annotator[first])
-        self.what = torch.from_numpy(self.prompt[named.prompt[first]])
+        self.what = torch.from_numpy(self.prompt[named.prompt][first])
         vectors = representation.features if representation.prompt is None else representation.prompt
         item = np.zeros(len(self.prompt), int)
         item[self.prompt[pairs.item_prompt]] = np.arange(len(pairs.responses))
-        topics = normalize(vectors[item])
+        topics = normalize(vectors[torch.from_numpy(item)])
         self.peers, self.comparable, others = _similar(topics, self.who, self.what, len(pairs.annotators))
         self.largest_group = self._largest_group(named, others)
         """The share of the named comparisons by the largest set of annotators that peers link."""

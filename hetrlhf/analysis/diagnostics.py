@@ -86,7 +86,7 @@ def diagnose(
         raise InputError(
             f"{feedback.source}: none of the comparisons is by an annotator whom the model knows"
         )
-    sampled_heads = members[[whose[records[0]] for records in sampled]]
+    sampled_heads = members[[int(whose[records][0]) for records in sampled]]
     shifts = (candidates.best(candidates.centred @ own).mean(0) for own in sampled_heads)
     covariances = (rows.T @ rows / len(rows) for rows in map(differences, sampled))
     coverage = torch.stack(list(map(concentrability, shifts, covariances)))
@@ -115,7 +115,7 @@ class _CandidateSets:
         self.prompt = np.arange(len(sizes)).repeat(sizes)
         self.last = sizes.cumsum() - 1
         means = torch.segment_reduce(chosen, "mean", lengths=torch.from_numpy(sizes))
-        self.centred = chosen - means[self.prompt]
+        self.centred = chosen - means[torch.from_numpy(self.prompt)]
 
     def best(self, scores: Tensor) -> Tensor:
         """The centred basis of each prompt's best candidate: [candidates] -> [prompts, k]."""

@@ -153,7 +153,7 @@ def _fitted(
         yield name, fitted(name), 0 * each
     for name in extras.heads:  # their members are only those with labels
         lookup = torch.full_like(each, POPULATION)
-        lookup[present] = torch.arange(len(present))
+        lookup[torch.from_numpy(present)] = torch.arange(len(present))
         yield (
             name,
             extras.fitted(name, representation[trained.mentioned_items()], trained.compact(), seed),
@@ -177,7 +177,8 @@ def clusters_of(shared: BayesianHead, training: Training, count: int) -> Cluster
 
 def _first_labels(pairs: Feedback, at: np.ndarray, seed: int) -> tuple[Feedback, np.ndarray]:
     """Random labels from each annotator among the records `at`, and the records left to measure on."""
-    at = np.random.default_rng(seed).permutation(at[pairs.annotator[at] != ANONYMOUS])
+    named = pairs.annotator[at] != ANONYMOUS
+    at = np.random.default_rng(seed).permutation(at[named])
     theirs = pairs.select(at)
     first = np.zeros(len(at), bool)
     for own in group_indices(theirs.annotator):

@@ -41,7 +41,10 @@ class GroupSampler:
 
     def _plan(self, epoch: int) -> list[list[np.ndarray]]:
         generator = np.random.default_rng([self.seed or 0, epoch])
-        shuffled = np.asarray if self.seed is None else generator.permutation
+
+        def shuffled(rows: np.ndarray) -> np.ndarray:
+            return rows if self.seed is None else generator.permutation(rows)
+
         units = []
         for group in self.groups:
             pieces = self._pieces(group)

@@ -86,7 +86,8 @@ def _complete(feedback: Feedback, record_group: np.ndarray, item_group: np.ndarr
     entries = np.bincount(record_group, (feedback.items != PADDING).sum(1))
     complete = np.flatnonzero(entries == members * answers)
     for alike in group_indices((members * (answers.max() + 1) + answers)[complete]):
-        height, width = members[complete[alike[0]]], answers[complete[alike[0]]]
+        first = int(complete[alike[0]])
+        height, width = int(members[first]), int(answers[first])
         size = max(_BATCH_CELLS // (height * width), 1)
         for group in np.split(complete[alike], range(size, len(alike), size)):
             record = records[first_record[group, None] + np.arange(height)]

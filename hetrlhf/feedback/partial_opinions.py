@@ -20,14 +20,14 @@ def pool_partial(feedback: Feedback, alpha: float) -> np.ndarray:
     listed = feedback.items != PADDING
     record, item, probability = listed.nonzero()[0], feedback.items[listed], feedback.values[listed]
     part = _log_sums(_log_consensus(feedback)[item], record)
-    scaled = (torch.from_numpy(probability).log() + torch.from_numpy(part[record]))[
-        np.argsort(item, kind="stable")
-    ]
+    by_item = torch.from_numpy(np.argsort(item, kind="stable"))
+    scaled = (torch.from_numpy(probability).log() + torch.from_numpy(part[record]))[by_item]
     listers = np.bincount(item)
     first, log_means = listers.cumsum() - listers, np.empty(len(listers))
     for alike in group_indices(listers):
-        entries = first[alike, None] + np.arange(listers[alike[0]])
-        log_means[alike] = aggregate_rewards(scaled[entries], alpha).numpy()
+        width = int(listers[alike[0]])
+        entries = first[alike, None] + np.arange(width)
+        log_means[alike] = aggregate_rewards(scaled[torch.from_numpy(entries)], alpha).numpy()
     return np.exp(log_means - _log_sums(log_means, feedback.item_prompt)[feedback.item_prompt])
 
 

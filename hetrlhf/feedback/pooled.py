@@ -52,7 +52,8 @@ def _of_opinions(feedback: Feedback, records: np.ndarray, alpha: float, _smoothi
     blocks = []
     # Stored checkpoints count on this order of the records.
     for alike in group_indices(np.bincount(compact.prompt) * (answers.max() + 1) + answers):
-        items = by_prompt[start[alike, None] + np.arange(answers[alike[0]])]
+        width = int(answers[alike[0]])
+        items = by_prompt[start[alike, None] + np.arange(width)]
         blocks.append((first[alike], item_of[items], shares[items]))
     return blocks
 
@@ -60,18 +61,22 @@ def _of_opinions(feedback: Feedback, records: np.ndarray, alpha: float, _smoothi
 def _of_votes(feedback: Feedback, records: np.ndarray, alpha: float, smoothing: float) -> list[Block]:
     """An annotator's opinion of a pair is their smoothed share of wins. A nameless vote is one person's."""
     part = feedback.select(records)
-    wins = np.where(part.items[:, 0] <= part.items[:, 1], part.values[:, 0], 1 - part.values[:, 0])
-    pairs, first, pair = np.unique(np.sort(part.items, 1), axis=0, return_index=True, return_inverse=True)
+    in_order = part.items[:, 0] <= part.items[:, 1]
+    wins = np.where(in_order, part.values[:, 0], 1 - part.values[:, 0])
+    unordered = np.sort(part.items, 1)
+    pairs, first, pair = np.unique(unordered, axis=0, return_index=True, return_inverse=True)
     who = np.where(part.annotator == ANONYMOUS, -1 - np.arange(len(part)), part.annotator)
     voters, voter = np.unique(np.column_stack([pair, who]), axis=0, return_inverse=True)
     share = (np.bincount(voter, wins) + smoothing) / (np.bincount(voter) + 2 * smoothing)
     counts = np.bincount(voters[:, 0])
-    blocks = []
+    start, blocks = counts.cumsum() - counts, []
     for alike in group_indices(counts):
-        shares = share[(counts.cumsum() - counts)[alike, None] + np.arange(counts[alike[0]])]
+        width = int(counts[alike[0]])
+        shares = share[start[alike, None] + np.arange(width)]
         if alpha <= 0 and (vetoed := (shares == 0).any(1) & (shares == 1).any(1)).any():
+            record = first[alike][int(vetoed.argmax())]
             raise InputError(
-                f"{feedback.source}, data row {part.rows[first[alike[vetoed][0]], 0] + 1}: opposed "
+                f"{feedback.source}, data row {part.rows[record, 0] + 1}: opposed "
                 f"votes veto both responses at alpha = {alpha:g}; set model.smoothing above 0"
             )
         opinions = torch.from_numpy(np.stack([shares, 1 - shares], -1))

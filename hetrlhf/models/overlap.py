@@ -26,7 +26,7 @@ def word_overlap(feedback: Feedback) -> Tensor:
     """
     shares = np.zeros((len(feedback.responses), OVERLAP_WIDTH), np.float32)
     for items in group_indices(feedback.item_prompt):
-        prompt = feedback.prompts[feedback.item_prompt[items[0]]]
+        prompt = feedback.prompts[int(feedback.item_prompt[items][0])]
         context = _words(prompt if isinstance(prompt, str) else " ".join(content for _, content in prompt))
         prompt_words, prompt_pairs = set(context), set(pairwise(context))
         for item in items.tolist():

@@ -72,7 +72,8 @@ class Pairs:
 def shown_sides(pairs: Feedback) -> np.ndarray:
     """Which comparisons give the side that each response was shown on: [records] bool."""
     if pairs.sided is not None:
-        wins = pairs.values[pairs.sided & (pairs.values[:, 0] != 0.5), 0]
+        decided = pairs.sided & (pairs.values[:, 0] != 0.5)
+        wins = pairs.values[decided, 0]
         if len(wins) and 1 - _WINNER_FIRST < wins.mean() < _WINNER_FIRST:
             return pairs.sided
     return np.zeros(len(pairs), bool)

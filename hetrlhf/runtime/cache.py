@@ -22,7 +22,7 @@ _TURN = threading.Lock()  # SQLite waits for a busy file by sleeping, which leav
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    return memoryview(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())  # type: ignore[arg-type]
+    return memoryview(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
 
 
 class StateCache:

@@ -51,7 +51,7 @@ class VPL(Head):
         return losses + self.beta * divergence[member]
 
     def penalty(self) -> Tensor:
-        return self.ridge * self.text[1].weight.square().sum() / 2
+        return self.ridge * self.text.get_parameter("1.weight").square().sum() / 2
 
     def observe(self, representation: Representation, feedback: Feedback, member: Tensor) -> None:
         self.gaussians = self._encoded(representation, feedback, member).detach()

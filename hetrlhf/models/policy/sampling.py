@@ -91,11 +91,12 @@ def _batches(
     order = np.argsort([-count(prompt) for prompt in prompts], kind="stable")
     each = max(min(samples, rows, _MOST_CACHED_TOKENS // new_tokens), 1)
     while len(order):
-        fit = min(rows // each, _MOST_CACHED_TOKENS // (count(prompts[order[0]]) + each * new_tokens))
+        fit = min(rows // each, _MOST_CACHED_TOKENS // (count(prompts[int(order[0])]) + each * new_tokens))
         indices, order = np.split(order, [max(fit, 1)])
+        places = indices.tolist()
         for first in range(0, samples, each):
             own = range(first, min(first + each, samples))
-            yield _Batch(indices, [prompts[at] for at in indices], [seeds[at] for at in indices], own)
+            yield _Batch(indices, [prompts[at] for at in places], [seeds[at] for at in places], own)
 
 
 @dataclass(frozen=True)

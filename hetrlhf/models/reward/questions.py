@@ -23,7 +23,8 @@ def candidate_pairs(feedback: Feedback) -> np.ndarray:
         groups = group_indices(feedback.item_prompt)
         share = MAX_CANDIDATES / max(sum(len(group) * (len(group) - 1) // 2 for group in groups), 1)
         pairs = np.concatenate([_pairs_within(group, share, generator) for group in groups])
-    pairs = np.unique(np.sort(pairs[pairs[:, 0] != pairs[:, 1]], axis=1), axis=0)
+    distinct = pairs[:, 0] != pairs[:, 1]
+    pairs = np.unique(np.sort(pairs[distinct], axis=1), axis=0)
     return pairs[np.sort(generator.permutation(len(pairs))[:MAX_CANDIDATES])]
 
 

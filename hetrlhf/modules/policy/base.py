@@ -78,7 +78,8 @@ class PolicyModule(FeedbackModule):
         for own in group_indices(members):
             prompts = [rows.prompts[at] for at in rows.prompt[own]]
             seeds = [[run_seed(), at] for at in batch.records[own]]
-            texts[own] = sample(self.policy, prompts, 1, self.new_tokens, seeds, int(members[own[0]])).texts
+            member = int(members[own[0]])
+            texts[own] = sample(self.policy, prompts, 1, self.new_tokens, seeds, member).texts
         return list(texts) if batch.weight else []
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -37,7 +37,7 @@ class Membership:
             dealt = dealt[: self.clusters]
         if not known:
             lead = _KNOWN_LEAD if one_each else _DEALT_LEAD
-            self.evidence[dealt, np.arange(len(dealt)) % self.clusters] = lead
+            self.evidence[dealt.tolist(), torch.arange(len(dealt)) % self.clusters] = lead
         for annotator in trained:
             if self.names[annotator] in known:
                 self.evidence[annotator, known[self.names[annotator]]] = _KNOWN_LEAD
