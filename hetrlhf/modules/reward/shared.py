@@ -27,6 +27,6 @@ class SharedReward(PooledReward):
         self, working: RewardModel, representation: Representation, training: Feedback
     ) -> dict[str, RewardModel]:
         """One reward for everyone, and the head that trained with the backbone, which callbacks watched."""
-        pooled = bayesian_like(working, representation, training, False).shared_by(len(training.annotators))
+        pooled = bayesian_like(working, representation, training, False).shared_by(len(working.members))
         found = {"pooled": working.with_head(pooled)}
         return found | {"trained": working} if self.takes_steps() else found
