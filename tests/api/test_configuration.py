@@ -80,7 +80,7 @@ def test_a_nested_setting_can_be_null_and_leaves_its_neighbours(capsys):
 
 @pytest.mark.parametrize("setting", ["model.kl.target", "model.backbone.frozen", "trainer.max_steps"])
 def test_a_bad_value_is_named_by_its_option(setting):
-    with pytest.raises(InputError, match=rf"^options: {setting}: Expected a [^:]+ value: abc$"):
+    with pytest.raises(InputError, match=rf"^options: {setting}: Expected type: \w+\. Got value: abc$"):
         Configured.of([PPO], {"data.batch_size": 2, setting: "abc", "data.grouped": False})
 
 
@@ -174,10 +174,11 @@ def test_other_objects_arrive_as_they_are_and_are_stored_by_name():
     noise, stopping, table = Slips(0.4), EarlyStopping("validation/log_loss"), pandas.DataFrame({"a": [1]})
     settings = {"model": Composed, "model.part": Local, "model.noise": noise, "data.path": table}
     configured = Configured.of([SHARED], settings | {"trainer.callbacks": [stopping]})
-    assert configured.model.part is Local and configured.model.noise is noise
+    assert type(configured.model.part(8, 5)) is Local and configured.model.noise is noise
     assert configured.datamodule.path is table and stopping in configured.trainer.callbacks
     found = stored_arguments(configured)
-    assert found["part"].endswith("<locals>.Local") and found["noise"] == f"(an instance of {__name__}.Slips)"
+    assert found["part"]["class_path"].endswith("<locals>.Local")
+    assert found["noise"] == f"(an instance of {__name__}.Slips)"
     for rule, name in ((worst, f"{__name__}.worst"), (lambda rewards, weights: rewards, "<lambda>")):
         configured = Configured.of([PPO], {"model.reward.rule": rule})
         assert configured.model.reward.rule is rule

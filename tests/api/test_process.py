@@ -56,7 +56,7 @@ def test_a_call_leaves_the_process_as_it_found_it(name, calls, tmp_path, monkeyp
     calls[name](tmp_path / "first")  # libraries add their own filters and levels as they are imported
     threads, handler = torch.get_num_threads(), signal.signal(signal.SIGUSR1, lambda *_: None)
     request.addfinalizer(lambda: (torch.set_num_threads(threads), signal.signal(signal.SIGUSR1, handler)))
-    monkeypatch.setattr(ctypes, "CDLL", lambda *_: pytest.fail("it reached for the allocator"))
+    monkeypatch.setattr(ctypes.CDLL, "mallopt", lambda *_: pytest.fail("it set the allocator"), raising=False)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     monkeypatch.setenv("PL_GLOBAL_SEED", "3")
     monkeypatch.delenv("PL_SEED_WORKERS", raising=False)

@@ -90,7 +90,7 @@ def test_bad_input_ends_in_one_short_message_and_writes_nothing(
 
 def test_fit_then_the_suggested_command_then_evaluate(tiny_model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    rows = simulated_rows(None, labels=30, prompts=40)
+    rows = simulated_rows(None, labels=150, prompts=40, noise=0.1)  # enough for the personal head to be kept
     write_rows(tmp_path / "votes.jsonl", rows)
     assert main([*SHARED, "--model.backbone.name", tiny_model(), "--data.path", "votes.jsonl"]) == 0
     printed = capsys.readouterr().out
