@@ -17,10 +17,11 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from hetrlhf.api.arguments import Setting, as_list, one_line, option, read_config
 from hetrlhf.api.parsing import make_parser, parse, recorded
-from hetrlhf.api.run_directory import LAST_CHECKPOINT
+from hetrlhf.api.run_directory import BEST_CHECKPOINT, LAST_CHECKPOINT
 from hetrlhf.errors import InputError
 from hetrlhf.runs.manifest import is_run
 from hetrlhf.runtime.packed_model import fastest_dtype
+from hetrlhf.training.best_checkpoint import BestCheckpoint
 from hetrlhf.training.last_checkpoint import LastCheckpoint
 from hetrlhf.training.progress import ProgressLines
 from hetrlhf.training.trainer_settings import require_supported
@@ -84,6 +85,10 @@ class Configured:
             own["max_epochs"] = 1
         if given["accelerator"] == "auto" and not torch.cuda.is_available():
             own["accelerator"] = "cpu"  # and not a Mac's MPS
+        for each in callbacks:
+            if isinstance(each, EarlyStopping | ModelCheckpoint) and "validation/" in (each.monitor or ""):
+                callbacks.append(BestCheckpoint(self.run_dir / BEST_CHECKPOINT, str(each.monitor), each.mode))
+                break
         if given["enable_checkpointing"] is not False:
             callbacks.append(LastCheckpoint(self.run_dir / LAST_CHECKPOINT, self.config.checkpoint_minutes))
         has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)

@@ -16,6 +16,7 @@ from hetrlhf.files import atomic, remove_abandoned, require_unused, require_writ
 CONFIG = "config.yaml"
 METRICS = "metrics.json"
 LAST_CHECKPOINT = Path("checkpoints/last.ckpt")
+BEST_CHECKPOINT = Path("checkpoints/monitored.ckpt")  # best.ckpt is a name that users give their own
 STAGING = ".saving"
 _LOCK = ".lock"
 # The settings that may change when a run is resumed. Those of the first kind say where it trains and not

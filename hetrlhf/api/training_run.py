@@ -20,6 +20,7 @@ from hetrlhf.models.reward import RewardModel
 from hetrlhf.modules import FeedbackModule, RewardModule
 from hetrlhf.modules.reward.baseline import pooled_baseline
 from hetrlhf.runs.manifest import FORMAT_VERSION, MODEL_FOLDER
+from hetrlhf.training.best_checkpoint import BestCheckpoint
 
 logger = logging.getLogger(__name__)
 
@@ -44,11 +45,14 @@ def train(
         raise SystemExit(128 + signal.SIGTERM) from None
     run_dir = trainer.strategy.broadcast(run_dir)  # each rank has made up its own default name
     # Lightning has moved it to the CPU, and a run resumed after its last step may not be finished.
-    model, feedback = module.to(trainer.strategy.root_device).finish_fit(), module.rows.feedback
+    module.to(trainer.strategy.root_device)
+    kept, notes = _restore_best(module, trainer)
+    model, feedback = module.finish_fit(), module.rows.feedback
     metrics: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         **module.counts,
         "steps": trainer.global_step,
+        **kept,
     }
     _write_model(module, run_dir)
     for split, run_split in ((VALIDATION, trainer.validate), (TEST, trainer.test)):
@@ -62,19 +66,27 @@ def train(
                 results["trained_records"] = repeated
     for name, baseline in (pooled_baseline(module) if isinstance(module, RewardModule) else {}).items():
         metrics[name]["pooled"] = baseline
-    metrics["notes"] = feedback.notes
     if isinstance(module, RewardModule) and module.choice:
         losses = ", ".join(
             f"{name} {loss:.3f}" for name, loss in module.choice["validation_log_loss"].items()
         )
-        logger.info(
-            note := f"Kept the {module.choice['kept']} head, by log loss on the validation rows: {losses}."
-        )
-        metrics |= {"head": module.choice, "notes": (*feedback.notes, note)}
+        notes.append(f"Kept the {module.choice['kept']} head, by log loss on the validation rows: {losses}.")
+        metrics["head"] = module.choice
+    for note in notes:
+        logger.info(note)
+    metrics["notes"] = (*feedback.notes, *notes)
     if trainer.is_global_zero:
         write_json(run_dir / METRICS, metrics)
     source = None if data.path is None else feedback.source
     return FitResult(run_dir, model, metrics, source, trainer.is_global_zero)
+
+
+def _restore_best(module: FeedbackModule, trainer: Trainer) -> tuple[dict[str, int], list[str]]:
+    """The entries and notes for metrics.json, if the model to save is not the last."""
+    for best in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(best, BestCheckpoint) and (step := best.restore(module)) is not None:
+            return {"kept_step": step}, [f"Kept the weights of step {step:,}, where {best.monitor} was best."]
+    return {}, []
 
 
 def _write_model(module: FeedbackModule, run_dir: Path) -> None:

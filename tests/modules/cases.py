@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback
 from safetensors.torch import load_file
 
 import hetrlhf
@@ -81,15 +82,28 @@ def checkpoint_of(run):
     return checkpoint_files.read(Path(run, "checkpoints/last.ckpt"), True, in_pieces=False)
 
 
-def outcome(run):
-    """All that a finished run learned. Adam's moments show a gradient's scale, which its updates hide."""
-    checkpoint = checkpoint_of(run)
-    state = checkpoint["optimizer_states"][0]["state"]
-    tensors = {
+def saved_tensors(run):
+    return {
         f"{path.name}:{name}": tensor
         for path in Path(run, "model").rglob("*.safetensors")
         for name, tensor in load_file(path).items()
     }
+
+
+def best_at(epoch):
+    """Callbacks that log a metric which peaks after this many epochs, and monitor it."""
+
+    def log(trainer, module):
+        module.log("validation/peak", -abs(trainer.current_epoch + 1.0 - epoch), sync_dist=True)
+
+    return [LambdaCallback(on_validation_epoch_end=log), EarlyStopping("validation/peak", mode="max")]
+
+
+def outcome(run):
+    """All that a finished run learned. Adam's moments show a gradient's scale, which its updates hide."""
+    checkpoint = checkpoint_of(run)
+    state = checkpoint["optimizer_states"][0]["state"]
+    tensors = saved_tensors(run)
     # Rounding turns eigenvectors whose values are close, but not the matrix that they stand for.
     if (axes := tensors.pop("head.safetensors:laplace.axes", None)) is not None:
         tensors["hessians"] = axes.mT @ (tensors["head.safetensors:laplace.values"][..., None] * axes)

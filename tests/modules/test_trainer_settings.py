@@ -10,6 +10,7 @@ from hetrlhf.data import FeedbackDataModule
 from hetrlhf.models.config import BackboneConfig
 from hetrlhf.modules import PooledReward
 from tests import tiny
+from tests.modules import cases
 
 
 @pytest.fixture
@@ -28,6 +29,11 @@ def run(tiny_model, tmp_path):
         )
 
     return fit
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    return cases.write_inputs(tmp_path_factory.mktemp("inputs"))
 
 
 def callback(name, **settings):
@@ -108,3 +114,23 @@ def test_a_negative_clip_is_none_and_a_fit_can_follow_validation(tiny_model):
 def test_a_config_cannot_come_by_an_abbreviation_that_skips_its_checks():
     with pytest.raises(InputError):
         hetrlhf.fit([], {"conf": "conf/quickstart.yaml"})
+
+
+@pytest.mark.parametrize("case", ["shared", "cluster_dpo", "ppo"])
+def test_the_model_saved_is_the_one_that_a_monitor_found_best_even_after_resuming(case, inputs, tmp_path):
+    def fit(name, epochs, *callbacks):
+        settings = {"trainer.max_epochs": epochs, "trainer.callbacks": list(callbacks) or None}
+        return cases.fit(inputs, case, tmp_path / name, settings=settings, resume=True)
+
+    second, last = fit("second", 2), fit("last", 3)
+    fit("best", 2, *cases.best_at(epoch=2))
+    for _ in range(2):  # the second time, there is no step left to take
+        best = fit("best", 3, *cases.best_at(epoch=2))
+        assert (best.metrics["kept_step"], best.metrics["steps"]) == (
+            second.metrics["steps"],
+            last.metrics["steps"],
+        )
+        torch.testing.assert_close(cases.saved_tensors(best.run_dir), cases.saved_tensors(second.run_dir))
+    with pytest.raises(AssertionError):
+        torch.testing.assert_close(cases.saved_tensors(best.run_dir), cases.saved_tensors(last.run_dir))
+    assert "kept_step" not in fit("rising", 2, *cases.best_at(epoch=5)).metrics

@@ -68,6 +68,9 @@ def on_each_rank(inputs, out):
             }
     cases.fit(inputs, "dpo", out / "dpo-alone-step2", "fsdp", resume=True)
     cases.fit(inputs, "pooled", out / "frozen-fsdp", "fsdp", FROZEN)
+    monitored = {"trainer.max_epochs": 2, "trainer.callbacks": cases.best_at(epoch=1)}
+    for how in ("fsdp", "ddp"):
+        cases.fit(inputs, "dpo", out / f"best-{how}", how, monitored)
     cases.fit(inputs, "dpo", out / "bf16-fsdp", "fsdp", BF16)
     seen["stored"] = stored_by(
         lambda: cases.fit(inputs, "pooled", out / "cached", "fsdp", CACHED), out / "both"
@@ -188,3 +191,10 @@ def test_greedy_output_is_that_of_transformers_though_ranks_stop_at_different_le
         expected = model.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False, pad_token_id=1)
         assert response == expected[0, len(prompt) :].tolist()
     assert len({max(len(response) for _, response in rank["greedy"]) for rank in seen}) == 2
+
+
+@pytest.mark.parametrize("how", ["fsdp", "ddp"])
+def test_ranks_go_back_to_their_best_weights(out, how):
+    torch.testing.assert_close(
+        cases.saved_tensors(out / f"best-{how}"), cases.saved_tensors(out / f"dpo-{how}")
+    )
