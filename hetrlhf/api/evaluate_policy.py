@@ -1,7 +1,6 @@
 """Who gains and who loses when a policy replaces its reference."""
 
 from collections import Counter, defaultdict
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -52,11 +51,18 @@ def _gains(policy: Policy, reward: RewardModel, outcomes: dict[int, Tensor], pro
     members, shares = {}, reward.member_weights().tolist()
     for at, (name, own) in enumerate(zip(reward.members, _serving_policies(policy, reward), strict=True)):
         members[name] = _member_metrics(outcomes[own][:, at], prompts) | {"policy": policy.members[own]}
-    overall = {
-        metric: float(np.dot(shares, [each[metric] for each in members.values()]))
-        for metric in ("reward", "reference_reward", "gain", "win_rate")
+    scales = np.array(reward.head.scales or [1.0] * len(members))
+    compared = {
+        metric: np.array([each[metric] for each in members.values()]) * units
+        for metric, units in {
+            "reward": scales,
+            "reference_reward": scales,
+            "gain": scales,
+            "win_rate": 1,
+        }.items()
     }
-    worst = min(compress(members, shares), key=lambda name: members[name]["gain"])
+    overall = {metric: float(np.dot(shares, values)) for metric, values in compared.items()}
+    worst = reward.members[np.where(shares, compared["gain"], np.inf).argmin()]
     return overall | {"worst_member": worst, "worst_gain": members[worst]["gain"], "members": members}
 
 

@@ -83,6 +83,8 @@ def pessimistic_policy(
         optimise: Any = convex.pessimistic_policy
         evaluate: Any = convex.pessimistic_value
     else:
+        if model.head.scales:
+            sets = list(map(convex.Ellipsoid.scaled, sets, model.head.scales))
         problem |= {"sets": sets, "alpha": alpha, "weights": model.member_weights()}
         optimise, evaluate = convex.aggregated_pessimistic_policy, convex.aggregated_pessimistic_value
     found, value = optimise(**problem) if given is None else (given, evaluate(policy=given, **problem))

@@ -1,7 +1,7 @@
 """The confidence ellipsoid of one member's head (Eq F.1, Alg 5), and its worst cases."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -41,6 +41,11 @@ class Ellipsoid:
         curvature, axes = torch.linalg.eigh(matrix.double())
         kept = curvature > len(matrix) * torch.finfo(matrix.dtype).eps * curvature[-1]
         return cls(centre.double(), axes.T[kept], curvature[kept], ridge, radius, bound)
+
+    def scaled(self, factor: float) -> Self:
+        """The set of these heads times a positive `factor`."""
+        bound = self.bound and factor * self.bound
+        return replace(self, centre=factor * self.centre, radius=factor * self.radius, bound=bound)
 
     def matrix(self) -> Tensor:
         """S: [d, d]."""

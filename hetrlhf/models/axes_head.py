@@ -1,6 +1,7 @@
 """A head for each rated axis (Experiment 2)."""
 
 from functools import partial
+from statistics import geometric_mean
 from typing import Self
 
 import numpy as np
@@ -25,8 +26,9 @@ class AxesHead(BasisHead):
     centre: Tensor
     spread: Tensor
 
-    def __init__(self, width: int, members: int) -> None:
+    def __init__(self, width: int, members: int, scales: list[float] | None = None) -> None:
         super().__init__()
+        self.scales = scales
         self.own = nn.Parameter(torch.randn(members, width + 1) * 0.02)
         self.register_buffer("centre", torch.zeros(members))
         self.register_buffer("spread", torch.ones(members))
@@ -81,6 +83,16 @@ class AxesHead(BasisHead):
         scorer = Scorer(partial(linear_scores, basis), SquaredError(), basis)
         pairs = Pairs(items, ratings[record, axis], axis, precision[axis])
         return Observations(scorer, self.weights().detach()[:-1], pairs, precision)
+
+
+def common_scales(ratings: np.ndarray) -> list[float]:
+    """Factors that bring each axis's range in `ratings` [records, axes] to the ranges' geometric mean.
+
+    Axes that were rated on one scale so keep their units. One that never varies is left as it is.
+    """
+    ranges = np.nanmax(ratings, axis=0) - np.nanmin(ratings, axis=0)
+    common = geometric_mean(ranges[ranges > 0]) if ranges.any() else 1
+    return [common / own if own else 1.0 for own in ranges.tolist()]
 
 
 def _ridge(features: Tensor, targets: Tensor) -> Tensor:

@@ -43,6 +43,8 @@ class Head(Storable):
     """For the default `fit`."""
     bound: float | None = None
     """The largest norm of a member's weights."""
+    scales: list[float] | None = None
+    """What each member's anchored reward is multiplied by in an aggregate, if their units differ."""
     mean_basis: Tensor | None = None
     """[k], over the training responses, for a head that has an `exact_basis`."""
     sample: Representation | None = None

@@ -38,7 +38,8 @@ def reward_metrics(reward: RewardModel, means: Tensor) -> dict[str, float]:
     """From each member's mean reward [members]: theirs, the population's and the worst-off member's."""
     shares = reward.member_weights()
     shown = zip(reward.members[:_MOST_CURVES], means.tolist(), strict=False)
-    overall, worst = float(shares @ means), float(means[shares > 0].min())
+    compared = means * means.new_tensor(reward.head.scales or 1)
+    overall, worst = float(shares @ compared), float(compared[shares > 0].min())
     each = {f"member_reward/{name}": mean for name, mean in shown}
     return {"mean_member_reward": overall, "worst_member_reward": worst} | each
 

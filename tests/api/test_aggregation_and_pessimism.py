@@ -1,5 +1,6 @@
 import json
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -118,3 +119,31 @@ def test_the_papers_radius_is_too_wide_to_leave_the_reference(model):
 def test_bad_input_is_named(model, call, message):
     with pytest.raises(InputError, match=message):
         call(model)
+
+
+def test_an_axis_counts_alike_in_any_units(tiny_model, tmp_path):
+    def fitted(name, length_unit, odd_unit):
+        sizes = np.array([len(row["response"]) for row in CANDIDATES])
+        lengths = (sizes - sizes.min()) / np.ptp(sizes)
+        rows = [
+            row | {"length": length_unit * length, "odd": odd_unit * (at % 2), "split": "train"}
+            for at, (row, length) in enumerate(zip(CANDIDATES, lengths.tolist(), strict=True))
+        ]
+        return fit("axes", tiny_model(), rows, tmp_path / name, model__backbone__frozen=1).run_dir
+
+    # Both tables' ranges have a geometric mean of 10.
+    even, uneven = hetrlhf.load(fitted("even", 10, 10)), hetrlhf.load(fitted("uneven", 100, 1))
+    texts = [row["response"] for row in CANDIDATES]
+    axes = even.score_members("p", texts)
+    close = partial(torch.testing.assert_close, atol=2e-3, rtol=1e-3)
+    close(uneven.score_members("p", texts), axes * torch.tensor([10, 0.1]))
+    close(uneven.aggregated(-math.inf).score("p", texts), (axes - even.anchors()).amin(1))
+    close(uneven.aggregated(0, anchored=False).score("p", texts), axes @ torch.tensor([5, 0.05]))
+    close(uneven.objective(0).score("p", texts), 10 * even.objective(0).score("p", texts))
+    close(*(own.objective(None, -1, 0.6).score_candidates("p", texts) for own in (even, uneven)))
+    favourite = (axes @ torch.ones(2)).argmax() == torch.arange(len(texts))
+    rows = [{"prompt": "p", "response": text} for text in texts]
+    values = [
+        hetrlhf.pessimistic_policy(own, rows, alpha=-1, policy=favourite).value for own in (even, uneven)
+    ]
+    assert values[0] == pytest.approx(values[1], rel=1e-2) and values[0] != 0

@@ -117,7 +117,8 @@ class RewardModel(nn.Module):
         """
         members = slice(len(self.members)) if member is None else slice(member, member + 1)
         shares = self.member_weights() if member is None else torch.ones(1)
-        return Objective(self.head, self.represent, members, shares, as_rule(alpha), pessimism)
+        rule = as_rule(alpha, self.head.scales if member is None else None)
+        return Objective(self.head, self.represent, members, shares, rule, pessimism)
 
     def aggregated(
         self, alpha: float | Rule, weights: Tensor | None = None, anchored: bool = True
@@ -125,7 +126,7 @@ class RewardModel(nn.Module):
         """One reward for all members: their minimum at alpha = -inf, mean at 0, maximum at inf, or a rule's.
 
         `weights` [members] replaces `member_weights`. Unless `anchored`, each member's arbitrary offset
-        decides how much it counts; only rated axes have offsets that mean something.
+        decides how much it counts; only axes rated on one scale have offsets that mean something.
         """
         if anchored and len(self.members) > 1 and self.head.mean_basis is None and self.head.sample is None:
             raise InputError(
@@ -133,7 +134,8 @@ class RewardModel(nn.Module):
                 "its `summarise` on the training records before saving it"
             )
         shares = member_shares(self.member_weights() if weights is None else weights, self.anchors())
-        return replace(self.objective(None, alpha), weights=shares.float(), anchored=anchored)
+        rule = as_rule(alpha, self.head.scales if anchored else None)
+        return replace(self.objective(None), rule=rule, weights=shares.float(), anchored=anchored)
 
     def unseen_rows(self, feedback: Feedback) -> int:
         """How many input rows name an annotator who was not in training, or none where that matters."""

@@ -20,8 +20,11 @@ Rule = Callable[[Tensor, Tensor], Tensor]
 """From anchored rewards [..., members] and the members' shares [members] to one reward [...]."""
 
 
-def as_rule(alpha: float | Rule) -> Rule:
-    """Agg (Eq 4.1) for a number."""
+def as_rule(alpha: float | Rule, scales: list[float] | None = None) -> Rule:
+    """Agg (Eq 4.1) for a number. Each member's reward is first multiplied by its entry of `scales`."""
+    if scales:
+        rule = as_rule(alpha)
+        return lambda rewards, shares: rule(rewards * rewards.new_tensor(scales), shares)
     if callable(alpha):
         return alpha
     checked = checked_alpha(alpha)

@@ -4,7 +4,7 @@ import numpy as np
 
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import TRAIN, Feedback
-from hetrlhf.models.axes_head import AxesHead
+from hetrlhf.models.axes_head import AxesHead, common_scales
 from hetrlhf.models.backbone import Backbone
 from hetrlhf.models.head import POPULATION
 from hetrlhf.models.reward import RewardModel
@@ -23,7 +23,7 @@ class AxesReward(RewardModule):
                 raise InputError(f"{feedback.source}: no training row rates '{axis}'; see data.axes")
 
     def start(self, backbone: Backbone, training: Feedback) -> RewardModel:
-        head = AxesHead(backbone.width, len(training.axes))
+        head = AxesHead(backbone.width, len(training.axes), common_scales(training.values))
         head.take_units(training.values)
         return RewardModel(
             backbone, head, "axis", training.axes, dict.fromkeys(training.annotators, POPULATION)
