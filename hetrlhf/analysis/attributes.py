@@ -2,18 +2,20 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.io import cells, layouts
+from hetrlhf.feedback.io import cells
+from hetrlhf.feedback.io.formats import whole_rows
 from hetrlhf.feedback.io.sources import Source, read_source, source_name
-from hetrlhf.feedback.io.tables import column_name
+from hetrlhf.feedback.io.tables import Table, column_name, missing_column
 
 _MOST_VALUES = 8
+_ID_COLUMNS = ("annotator", "user_id", "annotator_id", "evaluator", "judge")
 _UNKNOWN, _OTHER = "(not given)", "(other)"
 
 
@@ -29,10 +31,10 @@ def read_attributes(
     """`columns` is the feedback's renaming; its name for `annotator` is accepted here too."""
     rows: dict[str, dict[str, str | None]] = {}
     alias = column_name((columns or {}).get("annotator", "annotator"))
-    for table in read_source(source):
-        id_column = alias if alias in table.columns else "annotator"
-        if id_column not in table.columns:
-            raise layouts.missing_column(table, "annotator")
+    for table in map(_flattened, whole_rows(read_source(source))):
+        id_column = next((name for name in (alias, *_ID_COLUMNS) if name in table.columns), None)
+        if id_column is None:
+            raise missing_column(table, "annotator")
         values = {name: cells.convert(table, name, _label) for name in table.columns if name != id_column}
         for row, name in enumerate(cells.convert(table, id_column, cells.identifier)):
             if name is None or name in rows:
@@ -61,7 +63,22 @@ def make_up(attributes: Attributes, cluster: list[int]) -> dict[str, dict[str, l
     return tables
 
 
+def _flattened(table: Table) -> Table:
+    """Each field of a column of objects as a column, as in PRISM's survey."""
+    columns: dict[str, Any] = {}
+    for name, column in table.columns.items():
+        if any(isinstance(cell, dict) for cell in column):
+            objects = cells.containers(table, name, column, dict)
+            keys = dict.fromkeys(key for each in objects for key in each)
+            columns |= {f"{name}.{key}": [each.get(key) for each in objects] for key in keys}
+        else:
+            columns[name] = column
+    return replace(table, columns=columns)
+
+
 def _label(cell: Any) -> str | None:
+    if isinstance(cell, list):
+        return ", ".join(map(str, cell)) or None
     return cells.identifier(str(cell).lower() if isinstance(cell, bool) else cell)
 
 

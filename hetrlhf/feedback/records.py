@@ -5,10 +5,9 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from hetrlhf.feedback.messages import Message, Prompt, Structured, as_messages
+
 Kind = Literal["comparisons", "rankings", "ratings", "opinions", "demonstrations", "prompts"]
-Messages = tuple[tuple[str, str], ...]
-"""A conversation as (role, content) pairs."""
-Prompt = str | Messages
 
 UNSPLIT, TRAIN, VALIDATION, TEST = -1, 0, 1, 2
 SPLIT_NAMES = {TRAIN: "train", VALIDATION: "validation", TEST: "test"}
@@ -26,7 +25,7 @@ class Feedback:
 
     | kind | a record's `items` | its `values` |
     | --- | --- | --- |
-    | comparisons | two, in the row's order | one: the first item's share of the win (1, 0.5 or 0) |
+    | comparisons | two, in the row's order | one: the first item's share of the win, from 0 to 1 |
     | rankings | the ranked items, in the rows' order | their ranks; lower is better |
     | ratings | one | a rating per axis; NaN where missing |
     | opinions | the items, in the rows' order | the `probability` column as written |
@@ -47,7 +46,13 @@ class Feedback:
     rows: np.ndarray  # [records, width] the position in the input of each item's row, or PADDING
     sided: np.ndarray | None = None
     """[records] bool: whether a comparison's items are in the order shown, and not winner first."""
+    liked: np.ndarray | None = None
+    """[records] bool, in reading responses only: whether each got a thumb up, where the table has thumbs."""
+    unordered: bool = False
+    """Whether a ranking's equal ranks say nothing of each other, as when one response of four is picked."""
     axes: list[str] = field(default_factory=list)
+    features: dict[str, np.ndarray] = field(default_factory=dict)
+    """The table's own numbers, each [items, size] float32. One text with other values is another item."""
     unread: tuple[str, ...] = ()
     """The columns of ranks or probabilities that were ignored, in reading responses only."""
     spare: dict[str, frozenset[str]] = field(default_factory=dict)
@@ -63,7 +68,7 @@ class Feedback:
 
     def select(self, records: np.ndarray) -> Self:
         """Keep some records (a mask or indices). Texts and annotators keep their numbers."""
-        columns = ("prompt", "annotator", "items", "values", "split", "rows", "sided")
+        columns = ("prompt", "annotator", "items", "values", "split", "rows", "sided", "liked")
         present = {name: column for name in columns if (column := getattr(self, name)) is not None}
         return replace(self, **{name: column[records] for name, column in present.items()})
 
@@ -84,6 +89,7 @@ class Feedback:
             prompts=[self.prompts[index] for index in kept_prompts],
             responses=[self.responses[index] for index in kept_items],
             item_prompt=np.searchsorted(kept_prompts, self.item_prompt[kept_items]),
+            features={name: values[kept_items] for name, values in self.features.items()},
             annotators=[self.annotators[index] for index in kept_annotators],
             prompt=prompt,
             annotator=annotator,
@@ -108,6 +114,8 @@ class Feedback:
             found.append(np.column_stack([group.repeat(len(slots)), np.tile(slots, (len(group), 1))]))
         record, slots = np.hsplit(np.concatenate([np.zeros((0, 3), np.int64), *found]), [1])
         ranks = self.values[record, slots]
+        if self.unordered:
+            record, slots, ranks = (each[ranks[:, 0] != ranks[:, 1]] for each in (record, slots, ranks))
         wins = (1 + np.sign(ranks[:, 1:] - ranks[:, :1])) / 2
         narrow = replace(self, items=self.items[:, :0], values=self.values[:, :0], rows=self.rows[:, :0])
         items, rows = self.items[record, slots], self.rows[record, slots]
@@ -117,9 +125,11 @@ class Feedback:
         return replace(self, notes=(*self.notes, note))
 
 
-def as_written(prompt: Prompt) -> str | list[dict[str, str]]:
-    """A prompt as a table holds it: text, or a list of messages."""
-    return prompt if isinstance(prompt, str) else [{"role": role, "content": text} for role, text in prompt]
+def as_written(text: Prompt) -> str | list[Message]:
+    """A prompt or a response as a table holds it: text, or a list of messages."""
+    if isinstance(text, Structured):
+        return text.messages
+    return text if isinstance(text, str) else as_messages(text)
 
 
 def group_indices(labels: np.ndarray) -> list[np.ndarray]:

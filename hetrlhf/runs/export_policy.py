@@ -12,7 +12,7 @@ from torch import Tensor
 from hetrlhf.models.policy import REFERENCE, Policy
 from hetrlhf.runs.export_text import chat_template, write_card
 from hetrlhf.runtime import pretrained
-from hetrlhf.runtime.tokens import undated
+from hetrlhf.runtime.chat import undated
 
 BASE_FOLDER = "base"
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import jinja2
 
-from hetrlhf.runtime.tokens import TextEncoder, to_ids, undated
+from hetrlhf.runtime.chat import undated
+from hetrlhf.runtime.tokens import TextEncoder, to_ids
 
 # The layout that `TextEncoder` gives a conversation when the tokenizer has no template.
 _PLAIN_TURNS = (

@@ -1,12 +1,16 @@
 """How a pretrained model is loaded and run. Reading these settings loads no model library."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from hetrlhf.errors import InputError
 
 Precision = Literal["fp32", "bf16"]
 Pooling = Literal["first", "last", "max", "mean"]
+_NOT_TEMPLATE_OPTIONS = {
+    *("add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages"),
+    *("tokenize", "tools"),
+}
 
 
 @dataclass
@@ -25,6 +29,9 @@ class RuntimeConfig:
         trust_remote_code: run the Python code that comes with this model.
         tokenizer: a hub name or a folder to take the tokenizer from, for a model that comes without one.
         revision: the branch, tag or commit of a hub model; by default its latest.
+        template_options: variables for the chat template, such as {enable_thinking: false}.
+        template_replies: a reply is written as the chat template writes a finished turn; false puts plain
+            replies straight after the generation prompt.
     """
 
     name: str = "HuggingFaceTB/SmolLM2-135M"
@@ -39,10 +46,14 @@ class RuntimeConfig:
     trust_remote_code: bool = False
     tokenizer: str | None = None
     revision: str | None = None
+    template_options: dict[str, Any] = field(default_factory=dict)
+    template_replies: bool = True
 
     def __post_init__(self) -> None:
         if not 0 <= self.frozen <= 1:
             raise InputError(f"backbone.frozen is a share of the layers, from 0 to 1, not {self.frozen}")
+        if taken := sorted(self.template_options.keys() & _NOT_TEMPLATE_OPTIONS):
+            raise InputError(f"backbone.template_options cannot set '{taken[0]}', which the data decides")
         least = {"lora_rank": 0, "max_length": 4, "pass_tokens": 0, "held_tokens": 0, "cache_gb": 0}
         for setting, limit in least.items():
             if (getattr(self, setting) or 0) < limit:

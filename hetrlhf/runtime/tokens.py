@@ -1,22 +1,21 @@
 """The one place where text becomes tokens."""
 
 import re
-from collections.abc import Iterator, Sequence
-from datetime import datetime
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, compress, pairwise
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 import orjson
 import torch
 import xxhash
 from tqdm.auto import tqdm
 
-from hetrlhf.errors import InputError
-from hetrlhf.feedback.records import Feedback, Messages, Prompt, group_indices
+from hetrlhf.feedback.messages import Prompt, Structured
+from hetrlhf.feedback.records import Feedback, group_indices
 from hetrlhf.runtime.cache import StateCache
+from hetrlhf.runtime.chat import Chat
 
 TOKEN_BYTES = 4
 _CHARACTERS_A_CALL = 1_000_000
@@ -24,7 +23,6 @@ _PROMPT_CUTS = 8
 MAX_PIECES = 64
 _TOPIC_TOKENS = 128  # of a prompt that is embedded apart
 _NUMBER = re.compile(r"\d+")
-_TEMPLATE_DATE = datetime(2025, 1, 1)
 
 
 class Tokens(NamedTuple):
@@ -58,7 +56,8 @@ class TextEncoder:
 
     A causal model reads `[BOS] prompt | response`; an encoder reads its tokenizer's own pair, such as
     `[CLS] prompt [SEP] | response [SEP]`, or without the prompt `[CLS] response [SEP]`. Special-token strings
-    in the text stay text.
+    in the text stay text. A conversation has the tokens of the chat template's finished rendering, and its
+    response begins where they part from those of the generation prompt.
 
     No EOS follows the response: a base model's state there is about the next document. On SmolLM2, two
     summaries of a post differ 25 times less at EOS than at their last token. An empty response is EOS alone.
@@ -76,6 +75,8 @@ class TextEncoder:
         cache_gb: float = 0,
         prefix: str = "",
         paired: bool = True,
+        template_options: Mapping[str, Any] | None = None,
+        template_replies: bool = True,
     ) -> None:
         self.tokenizer, self.max_length, self.cache_gb = tokenizer, max_length, cache_gb
         self.longest = max_length
@@ -94,30 +95,23 @@ class TextEncoder:
             second = np.flatnonzero(np.array(pair["special_tokens_mask"]) == 0)[len(ordinary)]
             self._between = to_bytes(pair["input_ids"][ordinary[-1] + 1 : second])
             self.response_segment = pair["token_type_ids"][second] if "token_type_ids" in pair else 0
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
+        self.chat, self.template_replies = Chat(tokenizer, template_options or {}), template_replies
 
     def encode(self, feedback: Feedback) -> list[Tokens]:
         """Tokens for each item of `feedback`. An item's tokens depend on its own text alone."""
-        prompts = self.prompts(feedback.prompts) if self.read_prompt else [b""] * len(feedback.prompts)
         start = b"" if self.read_prompt else self._start
         room = (self.max_length - count(start + self._end)) * TOKEN_BYTES
-        texts = feedback.responses if self.read_prompt else self._prefixed(feedback.responses)
-        responses = self._tokenize(texts, special_as_text=True)
         return [
-            self._fit(
-                prompts[prompt], (start + response[:room] + self._end) or self._empty, len(response) > room
-            )
-            for prompt, response in zip(feedback.item_prompt.tolist(), responses, strict=True)
+            self._fit(prompt, (start + response[:room] + self._end) or self._empty, len(response) > room)
+            for prompt, response in self._items(feedback)
         ]
 
     def prompts(self, prompts: Sequence[Prompt]) -> list[bytes]:
         """Untruncated tokens for each prompt, ready for a response to follow."""
-        has_template = self.causal and self.tokenizer.chat_template is not None
-        templated = [has_template and not isinstance(prompt, str) for prompt in prompts]
-        pairs = list(zip(prompts, templated, strict=True))
+        templated = list(map(self._templated, prompts))
+        pairs: list[tuple[Any, bool]] = list(zip(prompts, templated, strict=True))
         # A template writes its own BOS and its own special tokens.
-        chats = self._tokenize([self._chat(p) for p, chat in pairs if chat], special_as_text=False)
+        chats = self._tokenize([self.chat.opening(p) for p, chat in pairs if chat], special_as_text=False)
         plain = self._prefixed([_as_text(p) for p, chat in pairs if not chat])
         texts = self._tokenize(plain, special_as_text=True)
         return [next(chats) if chat else self._start + next(texts) + self._between for chat in templated]
@@ -126,6 +120,47 @@ class TextEncoder:
         """The mean share of a text's tokens that are the tokenizer's unknown one."""
         tokens = [to_ids(ids) for ids in self._tokenize(texts, special_as_text=True) if ids]
         return sum(float(np.mean(ids == self.tokenizer.unk_token_id)) for ids in tokens) / max(len(tokens), 1)
+
+    def _templated(self, prompt: Prompt) -> bool:
+        readable = self.causal and self.read_prompt and self.tokenizer.chat_template is not None
+        return readable and not isinstance(prompt, str)
+
+    def _rendered(self, prompt: Prompt, response: str) -> bool:
+        return self._templated(prompt) and (self.template_replies or isinstance(response, Structured))
+
+    def _items(self, feedback: Feedback) -> Iterator[tuple[bytes, bytes]]:
+        """Each item's prompt and response, untruncated."""
+        prompts = self.prompts(feedback.prompts) if self.read_prompt else [b""] * len(feedback.prompts)
+        items = list(zip(feedback.item_prompt.tolist(), feedback.responses, strict=True))
+        rendered = [self._rendered(feedback.prompts[prompt], response) for prompt, response in items]
+        texts = [response for (_, response), chat in zip(items, rendered, strict=True) if not chat]
+        plain = self._tokenize(texts if self.read_prompt else self._prefixed(texts), special_as_text=True)
+        turns = self._turns(feedback.prompts, prompts, list(compress(items, rendered)))
+        for (prompt, _), chat in zip(items, rendered, strict=True):
+            yield next(turns) if chat else (prompts[prompt], next(plain))
+
+    def _turns(
+        self, prompts: Sequence[Any], opened: list[bytes], items: list[tuple[int, str]]
+    ) -> Iterator[tuple[bytes, bytes]]:
+        """No token spans a special one, so a rendering is tokenised from the last that its prompt shares."""
+        known: dict[int, str] = {}
+        texts, reused = [], []
+        for prompt, response in items:
+            opening = known[prompt] = known.get(prompt) or self.chat.opening(prompts[prompt])
+            finished = self.chat.finished(prompts[prompt], response)
+            before = self.chat.before_reply(prompts[prompt], opening, finished)
+            marks = list(self.chat.special.finditer(before)) if before is opening else []
+            cut = next((m.start() for m in reversed(marks) if finished.startswith(before[: m.end()])), 0)
+            texts += [before[cut:], self._turn(finished)[cut:]]
+            reused.append(opened[prompt] if cut else b"")
+        tokens = self._tokenize(texts, special_as_text=False)
+        for whole, before_ids, turn in zip(reused, tokens, tokens, strict=True):
+            split = _shared_bytes(before_ids, turn)
+            yield whole[: len(whole) - len(before_ids)] + turn[:split], turn[split:]
+
+    def _turn(self, finished: str) -> str:
+        """A finished conversation, as far as it is read."""
+        return finished.removesuffix(self.chat.ending(finished))
 
     def _prefixed(self, texts: list[str]) -> list[str]:
         return [self.prefix + text for text in texts] if self.prefix else texts
@@ -138,22 +173,6 @@ class TextEncoder:
         step = max(self.max_length // _PROMPT_CUTS, 1)
         room = room // step * step or room
         return Tokens(_ends(prompt, room), response, True)
-
-    def _chat(self, messages: Any) -> str:
-        def defuse(text: str) -> str:
-            return self._special.sub(lambda found: f"{found[0][0]}\N{ZERO WIDTH SPACE}{found[0][1:]}", text)
-
-        turns = [{"role": defuse(role), "content": defuse(content)} for role, content in messages]
-        template = undated(self.tokenizer.get_chat_template())
-        try:
-            return self.tokenizer.apply_chat_template(
-                turns, tokenize=False, add_generation_prompt=True, chat_template=template
-            )
-        except jinja2.TemplateError as error:
-            opening = f"{messages[0][1]!r:.60}"
-            raise InputError(
-                f"the chat template refuses the conversation starting {opening}: {error}"
-            ) from None
 
     def _tokenize(self, texts: list[str], *, special_as_text: bool) -> Iterator[bytes]:
         options = {"add_special_tokens": False, "split_special_tokens": special_as_text}
@@ -226,13 +245,15 @@ def _ends(text: bytes, room: int) -> bytes:
     return text[: (room + 1) // 2 * TOKEN_BYTES] + text[len(text) - room // 2 * TOKEN_BYTES :]
 
 
-def undated(template: str) -> str:
-    """Some templates write today's date, which would change a text's score from one day to the next."""
-    today = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
-    return re.sub(today, lambda call: call[1] + _TEMPLATE_DATE.strftime(call[2]) + call[1], template)
+def _shared_bytes(first: bytes, second: bytes) -> int:
+    """The length of the tokens that both begin with."""
+    if second.startswith(first):
+        return len(first)
+    size = min(count(first), count(second))
+    return int(np.append(to_ids(first)[:size] != to_ids(second)[:size], True).argmax()) * TOKEN_BYTES
 
 
-def _as_text(prompt: str | Messages) -> str:
+def _as_text(prompt: Prompt) -> str:
     if isinstance(prompt, str):
         return prompt
     return "".join(f"{role.capitalize()}: {content}\n\n" for role, content in prompt) + "Assistant:"

@@ -20,7 +20,7 @@ def write_tables(folder, names):
     return folder
 
 
-@pytest.mark.parametrize("name", ["week2.xlsx", "week2.txt", "old/week2.jsonl.zst", "week2", "data.arrow"])
+@pytest.mark.parametrize("name", ["week2.numbers", "week2.txt", "old/week2.jsonl.zst", "week2", "data.arrow"])
 def test_a_file_that_may_hold_rows_is_never_passed_over(name, tmp_path):
     with pytest.raises(InputError, match=f"{name} may hold rows"):
         read_feedback(write_tables(tmp_path, ["week1.jsonl", name]))

@@ -33,7 +33,7 @@ def test_any_change_misses_the_cache(tiny_model, empty_cache, tmp_path, monkeypa
         backbone.text.tokenizer.add_tokens(["train."])
         backbone.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: ids[0] % 600)
     if change == "code":
-        monkeypatch.setattr(tokens.TextEncoder, "_chat", lambda _, messages: messages[0][1])
+        monkeypatch.setattr(tokens.TextEncoder, "_turn", lambda _, finished: finished)
     ran = []
     backbone.model.layers[0].mlp.register_forward_hook(lambda *_: ran.append(True))
     backbone.represent(read_feedback([ROW | {"response": " Walk."} if change == "text" else ROW]))

@@ -14,6 +14,7 @@ logger = logging.getLogger(__name__)
 
 SPLIT_WORD = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|eval|test)(?:ing|uation)?(?![a-z])")
 _SPLIT_NAME = re.compile(rf"(?:split=)?{SPLIT_WORD.pattern}(?:[-_. ]?\d+(?:-of-\d+(?:-[0-9a-f]+)?)?)?")
+_PRISM = {"conversations.jsonl", "utterances.jsonl"}
 _WITHOUT_ROWS = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog|authors|notes|requirements)(\.txt)?|makefile"
     r"|(dataset_infos?|dataset_dict|state)\.json|thumbs\.db|desktop\.ini"
@@ -26,13 +27,16 @@ def table_files(folder: Path) -> dict[Path, str | None]:
     names = sorted(path.relative_to(folder) for path in _visible_files(folder))
     skipped = [name for name in names if _holds_no_rows(folder / name)]
     names = sorted({*names} - {*skipped})
+    if {name.name for name in names} >= _PRISM:
+        logger.info(f"{folder}: of PRISM's files, only utterances.jsonl is read: it has every rating.")
+        names = [name for name in names if name.name == "utterances.jsonl"]
     if unread := [name for name in names if not table_suffix(name)]:
         raise InputError(
             f"{folder}: {_listed(unread)} may hold rows, and cannot be read; save each as one of "
             f"{', '.join(SUFFIXES)}, or move it out of the folder"
         )
     if not names:
-        raise InputError(f"{folder}: the folder holds no JSON, CSV, TSV or Parquet file")
+        raise InputError(f"{folder}: the folder holds no JSON, CSV, TSV, Parquet or Excel file")
     if skipped:
         logger.info(f"{folder}: not read, since they are no tables: {_listed(skipped)}.")
     splits = _named_splits([name.as_posix().lower().removesuffix(".gz").rpartition(".")[0] for name in names])

@@ -2,8 +2,10 @@
 
 import csv
 import gzip
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import compress, count, islice
 from pathlib import Path
@@ -12,8 +14,12 @@ from typing import IO, Any
 import orjson
 
 from hetrlhf.errors import InputError
+from hetrlhf.feedback.io.headers import MOST_TITLE_ROWS, header_position
+from hetrlhf.feedback.io.spreadsheets import SPREADSHEETS, read_workbook
 from hetrlhf.feedback.io.tables import (
     CHUNK_ROWS,
+    MOST_BAD_IN_A_CHUNK,
+    BadRows,
     Table,
     column_names,
     table_of_arrow,
@@ -24,7 +30,7 @@ from hetrlhf.feedback.io.tables import (
 
 MAX_LINE_CHARACTERS = 32_000_000
 MAX_ARRAY_CHARACTERS = 1_000_000_000
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", *SPREADSHEETS)
 _BLOCK_CHARACTERS = 4_000_000
 _MANY_LINES = 10_000
 _ARROW_TYPES = {str: "string", int: "int64", float: "float64", bool: "bool"}
@@ -36,7 +42,10 @@ def table_suffix(path: str | Path) -> str | None:
 
 
 def read_table(path: str | Path, name: str | None = None) -> Iterator[Table]:
-    """Read a file in chunks. `name`, by default the path, gives its type and stands in messages."""
+    """Read a file in chunks. `name`, by default the path, gives its type and stands in messages.
+
+    A chunk names its broken lines in `broken`; `whole_rows` refuses them.
+    """
     name = name or str(path)
     suffix = table_suffix(name)
     if suffix is None:
@@ -44,11 +53,14 @@ def read_table(path: str | Path, name: str | None = None) -> Iterator[Table]:
     opener: Any = gzip.open if name.lower().endswith(".gz") else open
     empty = True
     try:
-        binary = suffix == ".parquet"
+        binary = suffix in (".parquet", *SPREADSHEETS)
         # Line ends become \n inside quoted text too, so that a file's platform changes no token.
         with opener(path, "rb") if binary else opener(path, "rt", encoding="utf-8-sig") as file:
-            read = _read_parquet if binary else _read_csv if suffix in (".csv", ".tsv") else _read_json
-            for table in filter(len, map(Table.without_empty_rows, read(file, name))):
+            readers = {".parquet": _read_parquet, ".csv": _read_csv, ".tsv": _read_csv}
+            read: Any = read_workbook if suffix in SPREADSHEETS else readers.get(suffix, _read_json)
+            for table in map(Table.without_empty_rows, read(file, name)):
+                if not (len(table) or table.broken):
+                    continue
                 empty = False
                 yield table
     except UnicodeDecodeError as error:
@@ -58,6 +70,13 @@ def read_table(path: str | Path, name: str | None = None) -> Iterator[Table]:
         raise InputError(f"{name}: cannot be read: {getattr(error, 'strerror', None) or error}") from None
     if empty:
         raise InputError(f"{name}: the file is empty: it has no rows")
+
+
+def whole_rows(tables: Iterable[Table]) -> Iterator[Table]:
+    for table in tables:
+        if table.broken:
+            raise table.broken
+        yield table
 
 
 def _lines(file: IO[str], name: str, first: int = 1) -> Iterator[str]:
@@ -103,11 +122,19 @@ def _any_lines(text: str, name: str, first: int) -> Table:
     lines = list(map(str.strip, text.split("\n")))
     table = Table(name, {}, list(compress(count(first), lines)))
     records: list[Any] = []
-    try:
-        records.extend(map(orjson.loads, filter(None, lines)))
-    except orjson.JSONDecodeError as error:
-        raise table.error(len(records), f"not valid JSON: {error.msg} at character {error.pos + 1}") from None
-    return table_of_records(records, table)
+    causes: dict[int, str] = {}
+    remaining = filter(None, lines)
+    while len(records) < len(table):
+        try:
+            records.extend(map(orjson.loads, remaining))
+        except orjson.JSONDecodeError as error:
+            causes[len(records)] = cause = f"not valid JSON: {error.msg} at character {error.pos + 1}"
+            if "limit" in error.msg:
+                raise table.error(len(records), cause) from None
+            if len(causes) > MOST_BAD_IN_A_CHUNK:
+                raise InputError(str(table.bad_rows(causes))) from None
+            records.append({})
+    return table_of_records(records, replace(table, broken=table.bad_rows(causes) if causes else None))
 
 
 def _uniform_lines(text: str, table: Table) -> Table | None:
@@ -128,41 +155,53 @@ def _uniform_lines(text: str, table: Table) -> Table | None:
 
 def _read_csv(file: IO[str], name: str) -> Iterator[Table]:
     csv.field_size_limit(MAX_LINE_CHARACTERS)
-    first = next((line for line in _lines(file, name) if line.strip(",;|\t\n ")), None)
-    if first is None:
+    filled = (
+        (number, line[:4096]) for number, line in enumerate(_lines(file, name), 1) if line.strip(",;|\t\n ")
+    )
+    top = list(islice(filled, MOST_TITLE_ROWS))
+    if not top:
         return
+    at = header_position([re.split(r"[,;|\t]", line.replace('"', "")) for _, line in top])
+    # After an open quote, what looks like a header is a cell's text.
+    at = 0 if sum(line.count('"') for _, line in top[:at]) % 2 else at
+    start, first = top[at]
+    notes = (f"{name}: the header is line {start}; what is above it is not read.",) if at else ()
     try:
         # The header alone is sniffed: prose in the cells is full of commas and quotes.
-        dialect = csv.Sniffer().sniff(first[:4096].replace('"', ""), delimiters=",;\t|")
+        dialect = csv.Sniffer().sniff(first.replace('"', ""), delimiters=",;\t|")
     except csv.Error:
         dialect = csv.excel_tab if table_suffix(name) == ".tsv" else csv.excel
     delimiter = dialect.delimiter
     # A space after each separator is padding only if the rows have it too: a text may begin with one.
-    below = file.read(4096)
+    below = "".join(line for _, line in top[at + 1 :])
     padded = dialect.skipinitialspace and below.count(delimiter + " ") > 0.9 * below.count(delimiter)
     file.seek(0)
-    rows = _csv_rows(file, name, delimiter, padded)
+    rows = _csv_rows(file, name, delimiter, padded, start)
     header_line, written = next(rows, (0, []))
     header = column_names(written, f"{name}, line {header_line}")
     while chunk := list(islice(rows, CHUNK_ROWS)):
-        for number, cells in chunk:
-            if len(cells) < len(header) or any(cells[len(header) :]):
-                raise InputError(
-                    f"{name}, line {number}: {len(cells)} fields, but the header on line {header_line} has "
-                    f"{len(header)}; put the header first, and quote text that holds a {delimiter!r}"
-                )
+        ragged = {
+            number: f"{name}, line {number}: {len(cells)} fields, but the header on line {header_line} has "
+            f"{len(header)}; put the header first, and quote text that holds a {delimiter!r}"
+            for number, cells in chunk
+            if len(cells) < len(header) or any(cells[len(header) :])
+        }
+        chunk = [row for row in chunk if row[0] not in ragged] if ragged else chunk
         columns = {column: [cells[at] for _, cells in chunk] for at, column in enumerate(header) if column}
-        yield Table(name, dict(columns), [number for number, _ in chunk])
+        table = Table(name, dict(columns), [number for number, _ in chunk], typed=False, notes=notes)
+        yield replace(table, broken=BadRows(ragged)) if ragged else table
 
 
-def _csv_rows(file: IO[str], name: str, delimiter: str, padded: bool) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(_lines(file, name), delimiter=delimiter, skipinitialspace=padded, strict=True)
-    start = 1
+def _csv_rows(
+    file: IO[str], name: str, delimiter: str, padded: bool, first: int
+) -> Iterator[tuple[int, list[str]]]:
+    lines = islice(_lines(file, name), first - 1, None)
+    reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True), first
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
                 yield start, cells
-            start = reader.line_num + 1
+            start = reader.line_num + first
     except csv.Error as error:
         raise InputError(f"{name}, line {start}: a quoted field is broken: {error}") from None
 

@@ -1,85 +1,121 @@
-"""Which kind of feedback a table's columns hold."""
+"""From a table in any layout to one with our columns, and which kind of feedback those hold."""
 
 import difflib
-import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.io.cells import looks_numeric
-from hetrlhf.feedback.io.tables import Table, column_name
+from hetrlhf.feedback.io import answers, cells, names, paths, tldr
+from hetrlhf.feedback.io.names import A_OR_B, CHOSEN_REJECTED, NOT_AN_AXIS, OURS, RESPONSE
+from hetrlhf.feedback.io.published import LAYOUTS, Layout
+from hetrlhf.feedback.io.tables import Coded, Table, column_name, missing_column
 from hetrlhf.feedback.records import Kind
 
-CHOSEN_REJECTED = ("chosen", "rejected")
-A_OR_B = ("response_a", "response_b")
-RESPONSE = ("response",)
-_NAMES = (
-    "prompt",
-    *CHOSEN_REJECTED,
-    *A_OR_B,
-    *RESPONSE,
-    "completion",
-    "choice",
-    "rank",
-    "probability",
-    "annotator",
-    "split",
-)
-_NOT_AN_AXIS = re.compile(
-    r"prompt|response|annotator|split|rank|probability|(.*_)?(id|index|idx|time|timestamp|date)|unnamed.*|__.*"
-)
+_OURS = Layout("a plain table", "")
+_CHOICES = ("winner", "preference", "preferred", "preference_strength", "verdict", "label")
+VERDICTS = ("label", "rating")
+"""Columns that say whether a response was liked, if they hold only thumbs."""
 
 
-def renamed(table: Table, columns: Mapping[str, str]) -> Table:
-    """Apply `columns`, which maps our names to the table's."""
-    cells = dict(table.columns)
-    theirs = {column_name(ours): column_name(name) for ours, name in columns.items()}
-    for ours, name in theirs.items():
-        if ours not in _NAMES and not _names_an_axis(table, theirs, ours):
-            nearest = difflib.get_close_matches(ours, _NAMES, 1, cutoff=0)[0]
-            hint = f"did you mean {name}={ours}?" if name in _NAMES else f"the nearest is '{nearest}'"
-            raise InputError(f"columns: '{ours}' is not one of our names; {hint} (ours: {', '.join(_NAMES)})")
-        if name not in table.columns:
-            raise missing_column(table, name)
-        cells.pop(name, None)
-    cells.update({ours: table.columns[name] for ours, name in theirs.items()})
-    if "response" not in cells and "completion" in cells:
-        cells["response"] = cells.pop("completion")
-    return replace(table, columns=cells)
+def as_plain(table: Table, columns: Mapping[str, str], wanted: Collection[str], judged: bool) -> Table:
+    """Apply the layout that the table has, and over it `columns`, which maps our names to the table's.
+
+    `wanted` names other columns to keep. Unless `judged`, the table need not say who won.
+    """
+    if not len(table):
+        return table
+    table = tldr.as_plain_table(table) if tldr.is_tldr(table) else table
+    given = {column_name(ours): str(theirs) for ours, theirs in columns.items()}
+    layout = next((each for each in LAYOUTS if each.fits(table.columns.keys() | given.keys())), _OURS)
+    table, found = layout.reshape(table, given) if layout.reshape else (table, {})
+    if not len(table):
+        return table
+    own = table.columns.keys() & names.PLAIN
+    known = {ours: theirs for ours, theirs in paths.present(table, layout.columns).items() if ours not in own}
+    found |= _plainly_ours(table, known | found | given, judged)
+    for ours in given.keys() - {*OURS}:
+        _require_an_axis(table, known | found | given, ours)
+    # A rating that the user has renamed is not read twice.
+    specs = {o: t for o, t in (known | found).items() if o in OURS or t not in given.values()} | given
+    kept = ({*names.PLAIN, *wanted} if layout.closed else {*table.columns}) - specs.keys()
+    table = paths.mapped(table, {ours: theirs for ours, theirs in specs.items() if theirs}, kept)
+    renames = {ours: f"__{ours}" for ours in names.ON_REQUEST if ours in specs}
+    renames |= {"completion": "response"} if "response" not in table.columns else {}
+    table = replace(table, columns={renames.get(name, name): each for name, each in table.columns.items()})
+    if read_as := [f"{ours}={theirs}" for ours, theirs in found.items() if ours not in (theirs, *given)]:
+        table = table.noting(f"Recognised {layout.name}, with {', '.join(read_as)}.")
+    elif layout is not _OURS:
+        table = table.noting(f"Recognised {layout.name}.")
+    return _with_answers(table, specs)
 
 
-def _names_an_axis(table: Table, theirs: Mapping[str, str], ours: str) -> bool:
+def _plainly_ours(table: Table, specs: Mapping[str, str], judged: bool) -> dict[str, str]:
+    """Common names for the two responses and the choice between them."""
+    present = table.columns.keys() | specs.keys()
+    found = {} if present & {*names.RESPONSES} else names.pair_among(table.columns)
+    if (found or present >= {*A_OR_B}) and present.isdisjoint(("choice", *CHOSEN_REJECTED)):
+        choices = [name for name in _CHOICES if name in table.columns]
+        in_words = [
+            name for name in choices if answers.are_choices(table.columns[name], list(found.values()))
+        ]
+        if len(only := in_words or (choices if judged else [])) == 1:
+            found["choice"] = only[0]
+    return found
+
+
+def _require_an_axis(table: Table, specs: Mapping[str, str], ours: str) -> None:
     """A column of ratings may take any name that is not a slip for one of ours."""
-    if not {"response", "completion"} & {*table.columns, *theirs} or difflib.get_close_matches(
-        ours, _NAMES, 1, 0.75
-    ):
-        return False
-    cells = table.columns.get(theirs[ours], ())
-    rated = looks_numeric(cells) or (len(cells) > 0 and not any(cells))
-    return rated and not (_NOT_AN_AXIS.fullmatch(ours) or _NOT_AN_AXIS.fullmatch(theirs[ours]))
+    theirs = column_name(specs[ours])
+    if not theirs and ours in table.columns:
+        return
+    column = table.columns.get(theirs)
+    if column is None:
+        rated = bool(paths.present(table, {ours: specs[ours]}))
+    else:
+        rated = cells.looks_numeric(column) or answers.are_thumbs(column) or not any(column)
+    named = not any(map(NOT_AN_AXIS.fullmatch, (ours, theirs))) and not difflib.get_close_matches(
+        ours, OURS, 1, 0.75
+    )
+    if not (rated and named and {"response", "completion"} & {*table.columns, *specs}):
+        nearest = difflib.get_close_matches(ours, OURS, 1, cutoff=0)[0]
+        hint = f"did you mean {theirs}={ours}?" if theirs in OURS else f"the nearest is '{nearest}'"
+        raise InputError(f"columns: '{ours}' is not one of our names; {hint} (ours: {', '.join(OURS)})")
+
+
+def _with_answers(table: Table, specs: Mapping[str, str]) -> Table:
+    """Choices and thumbs as numbers."""
+    columns = dict(table.columns)
+    if columns.keys() >= {*A_OR_B, "choice"}:
+        sides = [column_name(specs.get(side, side)) for side in A_OR_B]
+        columns["choice"] = answers.shares(table, specs.get("choice", "choice"), sides)
+    elif "response" in columns:
+        for name in {*VERDICTS, *specs} - {*OURS}:
+            if name in columns and answers.are_thumbs(columns[name]):
+                columns[name] = cells.convert(table, name, answers.thumb).array()
+                table = table.noting(f"Recognised thumbs in '{name}', and read them as ratings of 1 and 0.")
+        if "__picked" in columns:
+            columns["__picked"] = cells.convert(table, "__picked", answers.thumb).array()
+    return replace(table, columns=columns)
 
 
 def layout_of(table: Table, responses_only: bool) -> tuple[Kind, tuple[str, ...]]:
     """The kind of feedback and the columns that hold responses. Ratings count as demonstrations here."""
     present = table.columns.keys()
+    by_whom = [] if table.spread or "__conversation" in present else ["annotator"]
     kind: Kind
     responses: tuple[str, ...]
     if present & set(CHOSEN_REJECTED) and not present >= {*A_OR_B, "choice"}:
-        # A conversation carries its own prompt.
-        conversations = not isinstance(table.columns.get("chosen", [""])[0], str)
-        kind, responses, needed = "comparisons", CHOSEN_REJECTED, [] if conversations else ["prompt"]
+        kind, responses, needed = "comparisons", CHOSEN_REJECTED, []
     elif present & set(A_OR_B):
-        kind, responses, needed = (
-            "comparisons",
-            A_OR_B,
-            ["prompt"] if responses_only else ["prompt", "choice"],
-        )
-    elif "rank" in present and not responses_only:
-        kind, responses, needed = "rankings", RESPONSE, ["prompt", "annotator"]
+        kind, responses, needed = "comparisons", A_OR_B, [] if responses_only else ["choice"]
+    elif not responses_only and ("rank" in present or is_choice_of_one(table)):
+        kind, responses, needed = "rankings", RESPONSE, by_whom
     elif "probability" in present and not responses_only:
-        kind, responses, needed = "opinions", RESPONSE, ["prompt", "annotator"]
+        kind, responses, needed = "opinions", RESPONSE, ["annotator"]
     elif "response" in present:
-        kind, responses, needed = "demonstrations", RESPONSE, ["prompt"]
+        kind, responses, needed = "demonstrations", RESPONSE, []
     else:
         kind, responses, needed = "prompts", (), ["prompt"]
     for name in (*responses, *needed):
@@ -88,18 +124,34 @@ def layout_of(table: Table, responses_only: bool) -> tuple[Kind, tuple[str, ...]
     return kind, responses
 
 
+def is_choice_of_one(table: Table) -> bool:
+    """Beside ranks or PRISM's scores, `picked` only says how a conversation went on."""
+    return "__picked" in table.columns and table.columns.keys().isdisjoint(("rank", "score", *VERDICTS))
+
+
 def axes_of(table: Table) -> list[str]:
     """The numeric columns that are not ids or times."""
     return [
         name
-        for name, cells in table.columns.items()
-        if not _NOT_AN_AXIS.fullmatch(name) and looks_numeric(cells)
+        for name, column in table.columns.items()
+        if not NOT_AN_AXIS.fullmatch(name) and cells.looks_numeric(column)
     ]
 
 
-def missing_column(table: Table, name: str) -> InputError:
-    found = ", ".join(table.columns)
-    return InputError(
-        f"{table.name}: missing column '{name}' (found: {found:.200}); "
-        "the header comes first, and the `columns` setting renames"
-    )
+def verdicts(table: Table) -> dict[str, np.ndarray]:
+    """What says how much each response was liked, if anything: its name, and numbers [rows]."""
+    if "__picked" in table.columns:
+        return {"picked": table.columns["__picked"]}
+    for name in VERDICTS:
+        if name in table.columns and cells.looks_numeric(column := table.columns[name]):
+            return {
+                name: column if isinstance(column, np.ndarray) else Coded.of(column).array(_number_or_nan)
+            }
+    return {}
+
+
+def _number_or_nan(cell: object) -> float:
+    try:
+        return cells.number(cell)
+    except ValueError:
+        return np.nan

@@ -11,7 +11,7 @@ from typing import Any
 
 from hetrlhf.addresses import public_name
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.io import tldr
+from hetrlhf.feedback.io import polis, tldr
 from hetrlhf.feedback.io.downloads import downloaded
 from hetrlhf.feedback.io.folders import SPLIT_WORD, table_files
 from hetrlhf.feedback.io.formats import read_table, table_suffix
@@ -36,6 +36,8 @@ def read_source(source: Source) -> Iterator[Table]:
     name, path = str(source), Path(source).expanduser()
     if "://" in name:
         yield from _read_address(name)
+    elif path.exists() and (export := polis.export_at(path)):
+        yield polis.read_export(export)
     elif path.is_dir():
         yield from tldr.without_repeats(_read_folder(path))
     elif path.exists():
@@ -69,7 +71,7 @@ def _read_object(source: Any, name: str) -> Iterator[Table]:
         yield from tables_of_arrow(source.with_format("arrow").iter(CHUNK_ROWS), name)
     elif hasattr(source, "notna"):
         rows = source.astype(object).where(source.notna(), None).to_dict("records")
-        yield from tables_of_rows(rows, name)
+        yield from (replace(table, typed=False) for table in tables_of_rows(rows, name))
     else:
         yield from tables_of_rows(source, name)
 

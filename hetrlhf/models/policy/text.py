@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.records import Feedback, Prompt
+from hetrlhf.feedback.messages import Prompt
+from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.config import BackboneConfig
 from hetrlhf.runtime.tokens import TOKEN_BYTES, TextEncoder, Tokens, count, to_bytes, to_ids
 
@@ -16,31 +17,39 @@ class PolicyText(TextEncoder):
 
     def __init__(self, tokenizer: Any, config: BackboneConfig, listed_stops: int | list[int] | None) -> None:
         super().__init__(
-            tokenizer, config.max_length, causal=True, read_prompt=True, cache_gb=config.cache_gb
+            tokenizer,
+            config.max_length,
+            causal=True,
+            read_prompt=True,
+            cache_gb=config.cache_gb,
+            template_options=config.template_options,
+            template_replies=config.template_replies,
         )
         if tokenizer.eos_token_id is None:
             raise InputError(f"backbone {tokenizer.name_or_path}: a policy's tokenizer needs an EOS token")
-        self.end_of_text, self.end_of_turn = tokenizer.eos_token_id, self._end_of_turn()
         listed = [listed_stops] if isinstance(listed_stops, int) else listed_stops or []
+        self.end_of_text = self.end_of_turn = tokenizer.eos_token_id
+        # A first token is predicted from something, so an empty prompt is the start of a document.
+        start = tokenizer.bos_token_id
+        self._nothing = to_bytes([self.end_of_text if start is None else start])
+        self._closing, self._stop = "", tokenizer.eos_token
+        if tokenizer.chat_template is not None:
+            self._find_end_of_turn({self.end_of_text, *listed} if config.template_replies else set())
         self.stops = sorted({self.end_of_text, self.end_of_turn, *listed})
 
     def encode(self, feedback: Feedback) -> list[Tokens]:
         """A response that had to be cut gets no stop token, since it did not end there."""
-        prompts = self.prompts(feedback.prompts)
-        responses = self._tokenize(feedback.responses, special_as_text=True)
         items = []
-        for index, response in zip(feedback.item_prompt, responses, strict=True):
-            prompt, plain = prompts[index], isinstance(feedback.prompts[index], str)
-            whole = response + to_bytes([self.end_of_text if plain else self.end_of_turn])
+        texts = zip(feedback.item_prompt.tolist(), feedback.responses, self._items(feedback), strict=True)
+        for index, text, (prompt, whole) in texts:
+            if not self._rendered(asked := feedback.prompts[index], text):
+                whole += to_bytes([self.end_of_text if isinstance(asked, str) else self.end_of_turn])
             room = self.max_length - min(count(prompt), max(self.max_length // _PROMPT_SHARE, 1))
-            items.append(self._fit(prompt, whole[: room * TOKEN_BYTES], count(whole) > room))
+            items.append(self._fit(prompt or self._nothing, whole[: room * TOKEN_BYTES], count(whole) > room))
         return items
 
     def prompts(self, prompts: Sequence[Prompt]) -> list[bytes]:
-        """A first token is predicted from something, so an empty prompt is the start of a document."""
-        start = self.tokenizer.bos_token_id
-        empty = to_bytes([self.end_of_text if start is None else start])
-        return [tokens or empty for tokens in super().prompts(prompts)]
+        return [tokens or self._nothing for tokens in super().prompts(prompts)]
 
     def openings(self, prompts: Sequence[Prompt], new_tokens: int) -> list[Tokens]:
         """Each prompt, cut to leave room for `new_tokens`, with a response yet to come."""
@@ -54,18 +63,28 @@ class PolicyText(TextEncoder):
     def finished(self, response: bytes) -> bool:
         return int(to_ids(response)[-1]) in self.stops
 
-    def decode(self, responses: Sequence[bytes]) -> list[str]:
-        texts = [
+    def decode(self, responses: Sequence[bytes], prompts: Sequence[Prompt] | None = None) -> list[str]:
+        """Given each response's prompt, what the chat template writes around a plain reply is taken off."""
+        tokens = [
             to_ids(response)[: -1 if self.finished(response) else None].tolist() for response in responses
         ]
         # Any other special token stays in the text, or a reward could not object to it.
-        return [self.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in texts]
+        texts = [self.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in tokens]
+        for at, prompt in enumerate(prompts or ()):
+            if self._rendered(prompt, texts[at]):
+                texts[at] = texts[at].removeprefix(self.chat.frame.before).removesuffix(self._closing)
+        return texts
 
-    def _end_of_turn(self) -> int:
-        """The special token that the chat template writes after the assistant's words."""
-        if self.tokenizer.chat_template is not None:
-            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "ANSWER"}]
-            after = self.tokenizer.apply_chat_template(turns, tokenize=False).rpartition("ANSWER")[2]
-            if found := self._special.search(after):
-                return self.tokenizer.convert_tokens_to_ids(found[0])
-        return self.tokenizer.eos_token_id
+    def _turn(self, finished: str) -> str:
+        ending = self.chat.ending(finished)
+        if ending != self.chat.frame.after:
+            return finished.rstrip() if ending else finished + self._stop
+        return finished.removesuffix(ending) + self._closing + self._stop
+
+    def _find_end_of_turn(self, known: set[int]) -> None:
+        """Of the special tokens after the assistant's words: the first known stop, or else the first."""
+        after, number = self.chat.frame.after, self.tokenizer.convert_tokens_to_ids
+        found = min(self.chat.special.finditer(after), key=lambda m: number(m[0]) not in known, default=None)
+        self._closing = after[: found.start()] if found else after.rstrip()
+        if found:
+            self._stop, self.end_of_turn = found[0], number(found[0])

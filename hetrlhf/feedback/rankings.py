@@ -1,0 +1,89 @@
+"""Rows about one response each, gathered into records about several."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.records import PADDING, Feedback
+
+MAX_RECORD_CELLS = 200_000_000
+_MAIN_AXES = ("rating", "overall", "score", "label", "helpfulness")
+
+RowError = Callable[[int, str], InputError]
+
+
+def grouped(rows: Feedback, occasion: np.ndarray, error: RowError) -> Feedback:
+    """One record for all of an annotator's rows on a prompt, within a split and an `occasion` [rows].
+
+    In a ranking, a response that comes twice takes its mean rank, or its best if ties are unordered.
+    """
+    keys = np.array([occasion, rows.split, rows.annotator, rows.prompt])
+    order = np.lexsort(keys)
+    record = np.empty(len(order), np.int64)
+    record[order] = np.diff(keys[:, order], prepend=keys[:, order[:1]]).any(axis=0).cumsum()
+    _, first, index = np.unique(record * len(rows.responses) + rows.items[:, 0], True, True)
+    values, again = rows.values[:, 0], first[index] != np.arange(len(rows))
+    if again.any():
+        if rows.kind == "opinions":
+            raise error(int(again.argmax()), "this annotator already has a row for this prompt and response")
+        values = (np.bincount(index, values) / np.bincount(index))[index]
+        values = np.floor(values) if rows.unordered else values
+        order = order[~again[order]]
+        rows = rows.noting(f"{again.sum():,} rows repeat a response in a ranking, and are merged with it.")
+    starts = np.flatnonzero(np.diff(record[order], prepend=-1))
+    sizes = np.diff(starts, append=len(order))
+    if len(sizes) * sizes.max() > MAX_RECORD_CELLS:
+        cause = f"{len(sizes):,} records of up to {sizes.max():,} responses are over the limit"
+        raise error(order[starts[sizes.argmax()]], f"{cause} of {MAX_RECORD_CELLS:,} cells")
+    source = np.full((len(sizes), sizes.max()), PADDING)
+    source[np.arange(sizes.max()) < sizes[:, None]] = order
+    filled = source != PADDING
+    records = replace(
+        rows.select(order[starts]),
+        items=np.where(filled, rows.items[source, 0], PADDING),
+        values=np.where(filled, values[source], np.nan),
+        rows=np.where(filled, rows.rows[source, 0], PADDING),
+    )
+    return _with_an_order(records) if records.unordered else records
+
+
+def implied_rankings(ratings: Feedback) -> Feedback:
+    """Each annotator's ranking of the responses that they rated for a prompt. Other feedback is unchanged.
+
+    Two equal votes (1, 0 or -1) say nothing of which response is better; two equal ratings are a tie.
+    """
+    if ratings.kind != "ratings":
+        return ratings
+    main = [axis for axis in _MAIN_AXES if axis in ratings.axes] or ratings.axes
+    if len(main) > 1 and main[0] not in _MAIN_AXES:
+        raise InputError(
+            f"{ratings.source}: it rates {', '.join(main)}; say which to rank responses by, with "
+            f"rating={main[0]} in `columns`"
+        )
+    values = ratings.values[:, [ratings.axes.index(main[0])]]
+    rated = ~np.isnan(values[:, 0])
+    if not rated.any():
+        raise InputError(f"{ratings.source}: no row has a '{main[0]}'")
+    levels = np.unique(values[rated])
+    votes = bool(np.isin(levels, (-1, 0, 1)).all())
+    ranks = len(levels) - np.searchsorted(levels, values).astype(float)
+    rows = replace(ratings, kind="rankings", values=ranks, axes=[], unordered=votes).select(rated)
+    rows = rows.noting(f"Each annotator's '{main[0]}' of a prompt's responses is read as a ranking of them.")
+    if not rated.all():
+        rows = rows.noting(f"Left out {(~rated).sum():,} rows that have no '{main[0]}'.")
+    return grouped(
+        rows, np.zeros(len(rows), int), lambda _, cause: InputError(f"{rows.source}: {cause}")
+    ).compact()
+
+
+def _with_an_order(rankings: Feedback) -> Feedback:
+    level = np.nanmin(rankings.values, axis=1) == np.nanmax(rankings.values, axis=1)
+    if level.all():
+        raise InputError(f"{rankings.source}: nobody prefers one of a prompt's responses to another")
+    if not level.any():
+        return rankings
+    return (
+        rankings.select(~level).compact().noting(f"Left out {level.sum():,} records that prefer no response.")
+    )
