@@ -20,7 +20,9 @@ def left_share(held: HeldOut) -> np.ndarray:
     """How often each chose `response_a`, where the table gives sides; else a half: [annotators]."""
     counted = _sided_weight(held)
     total = held.by_annotator(counted)
-    return 0.5 + held.by_annotator(counted * (held.pairs.values[:, 0] - 0.5)) / total.clip(min=1e-9)
+    return 0.5 + held.by_annotator(counted * np.sign(held.pairs.values[:, 0] - 0.5) / 2) / total.clip(
+        min=1e-9
+    )
 
 
 def leaning(held: HeldOut) -> np.ndarray:
@@ -29,10 +31,11 @@ def leaning(held: HeldOut) -> np.ndarray:
     Nearly always taking one side is a lean even where a taste could mimic it.
     """
     counted, tilt = _sided_weight(held), left_share(held) - 0.5
+    strength = held.by_annotator(counted * np.square(2 * held.pairs.values[:, 0] - 1))
 
     def excess(model: str) -> np.ndarray:
         surprise = held.by_annotator(counted * (held.pairs.values[:, 0] - held.predictions[model]))
-        return np.sign(tilt) * 2 * surprise / np.sqrt(held.by_annotator(counted).clip(min=1))
+        return np.sign(tilt) * 2 * surprise / np.sqrt(strength.clip(min=1))
 
     always = 0.5 + abs(tilt) >= _ALWAYS
     score = np.where(always, np.maximum(excess("pooled"), excess("shared")), excess("shared"))

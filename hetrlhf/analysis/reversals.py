@@ -30,7 +30,7 @@ def reversal_score(held: HeldOut, leaning: np.ndarray) -> float:
     win = held.pairs.values[:, 0]
     habit = held.by_annotator(win) / held.by_annotator(np.ones(len(win))).clip(min=1)
     gains = stakes * (win - np.append(np.where(leaning, habit, 0.5), 0.5)[held.pairs.annotator])
-    variance = max(variance_of_sum(gains, held.pairs), float(np.square(stakes * (win != 0.5)).sum()) / 4)
+    variance = max(variance_of_sum(gains, held.pairs), float(np.square(stakes * (win - 0.5)).sum()))
     return float(gains.sum()) / math.sqrt(FOLD_OVERLAP * variance) if variance else 0.0
 
 

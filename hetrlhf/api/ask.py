@@ -66,8 +66,8 @@ def ask(
     rows = [
         {
             "prompt": as_written(feedback.prompts[feedback.item_prompt[first]]),
-            "response_a": feedback.responses[first],
-            "response_b": feedback.responses[second],
+            "response_a": as_written(feedback.responses[first]),
+            "response_b": as_written(feedback.responses[second]),
             "annotator": annotator,
             "information": information,
         }

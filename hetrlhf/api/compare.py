@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +45,7 @@ def compare(
     seed: int = 0,
     also: "Heads" = (),
     likelihood: "Likelihood | None" = None,
+    template_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Find out whether and how annotators disagree, and return the results.
 
@@ -51,12 +53,14 @@ def compare(
     encoded nor used. `attributes` is a table with an `annotator` column; the report shows how each cluster
     is made up by its other columns. The default `backbone` is a small sentence encoder that knows the
     table's script. `also` puts further heads on the same folds: lore, pal, vpl or your own classes, in a
-    list or by name. `likelihood` replaces Bradley-Terry's in every model.
+    list or by name. `likelihood` replaces Bradley-Terry's in every model. `template_options` are variables
+    for the chat template of a causal backbone.
     """
     if out is not None:
         require_unused(out)
     if not 0 <= seed < 2**32:
         raise InputError(f"the seed is a whole number from 0 to 2 ** 32 - 1, not {seed}")
+    config = BackboneConfig(frozen=1, pooling=pooling, template_options=dict(template_options or {}))
     feedback = read_preferences(data, columns, "compare")
     about = None if attributes is None else read_attributes(attributes, feedback.annotators, columns)
     from hetrlhf.analysis.candidates import Extras, named_heads
@@ -69,7 +73,7 @@ def compare(
     extras = Extras(named_heads(also), likelihood)
     backbone = backbone or default_backbone(feedback)
     logger.info(f"Reading the texts with {backbone}.")
-    encoder = _frozen_backbone(str(backbone), pooling, precision)
+    encoder = _frozen_backbone(replace(config, name=str(backbone)), precision)
     notes = [*feedback.notes, *(about.notes if about else ())]
     representation = encoder.represent(feedback, notes.append)
     for note in notes:
@@ -103,10 +107,10 @@ def _sample(texts: list[Any]) -> list[Any]:
     return texts[:: len(texts) // _SAMPLED_TEXTS + 1]
 
 
-def _frozen_backbone(name: str, pooling: Pooling | None, precision: Precision) -> "Backbone":
+def _frozen_backbone(config: BackboneConfig, precision: Precision) -> "Backbone":
     from hetrlhf.models.backbone import Backbone
 
-    return Backbone(BackboneConfig(name, frozen=1, pooling=pooling)).place(precision)
+    return Backbone(config).place(precision)
 
 
 def _best_model(backbone: "Backbone", study: "Study") -> "RewardModel":

@@ -13,6 +13,7 @@ from hetrlhf.api.training_rows import without
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.identity import prompt_keys, record_keys
 from hetrlhf.feedback.io.sources import Source
+from hetrlhf.feedback.rankings import implied_rankings
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import SPLIT_NAMES, Feedback
 from hetrlhf.files import require_output_file, write_json
@@ -33,6 +34,7 @@ def evaluate(
     seed: int = 0,
     columns: Mapping[str, str] | None = None,
     precision: Precision | None = None,
+    template_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """A reward run's metrics on feedback, or a policy's on prompts; also written to `out` as JSON.
 
@@ -46,8 +48,9 @@ def evaluate(
     """
     require_output_file(out, data)
     if about_run(run, expected=None)["type"] == "reward":
-        if reward is not None:
-            raise InputError("--reward is for judging a policy, and the run to evaluate is a reward run")
+        if reward is not None or template_options:
+            option = "--reward" if reward is not None else "--template_options"
+            raise InputError(f"{option} is for judging a policy, and the run to evaluate is a reward run")
         metrics = _of_reward(run, data, split, columns, precision or "fp32")
     else:
         check_sampling(samples, max_new_tokens, None, seed)
@@ -55,7 +58,7 @@ def evaluate(
         reward_model = None if reward is None else open_run(reward, precision, cached=False)
         from hetrlhf.api.evaluate_policy import policy_metrics
 
-        policy = open_policy(run, precision)  # type: ignore[arg-type]
+        policy = open_policy(run, precision, template_options=template_options)  # type: ignore[arg-type]
         rows, feedback = _held_out(feedback, prompt_keys(feedback), policy.trained, chosen, split)
         for note in feedback.notes:
             logger.info(note)
@@ -73,6 +76,7 @@ def _of_reward(
     about = about_run(run)
     axes = about["members"] if about["member_kind"] == "axis" else None
     feedback = read_feedback(data, columns, axes=axes)
+    feedback = feedback if axes else implied_rankings(feedback)
     require_kind(
         feedback, ("comparisons", "rankings") + (("ratings",) if axes else ()), "evaluating this run"
     )

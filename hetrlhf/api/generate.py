@@ -44,12 +44,14 @@ def generate(
     seed: int = 0,
     columns: Mapping[str, str] | None = None,
     precision: Precision | None = None,
+    template_options: Mapping[str, Any] | None = None,
 ) -> list[dict[str, Any]]:
     """A `response` for each `prompt` of `data`, in input order; also written to `out` as JSON Lines.
 
     `run` is a policy run or any causal language model. With a `reward` run, each response is the best of
     `best_of`. Both serve each row's own annotator, unless an `annotator` or a `member` (a cluster or an
     axis) is named; with `alpha` the reward is all members' aggregate. `pessimism` is a confidence level.
+    `template_options` are variables for the policy's chat template.
     """
     require_output_file(out, data)
     if annotator is not None and member is not None:
@@ -68,7 +70,7 @@ def generate(
     judged = None if reward is None else about_run(reward)
     audience = audience_of(feedback, trained, judged if alpha is None else None, annotator, member)
 
-    policy = sampling_options.open_policy(run, precision)
+    policy = sampling_options.open_policy(run, precision, template_options=template_options)
     model, rows = None if reward is None else open_run(reward, precision, cached=False), audience.rows
     objectives = {
         who: model.objective(None if who == ALL_MEMBERS else who, alpha or 0, pessimism)

@@ -47,7 +47,7 @@ def pool(
     ]
     for item, share in enumerate(pooled_shares(feedback, alpha).tolist()):
         row = rows[feedback.item_prompt[item]]
-        row["responses"].append(feedback.responses[item])
+        row["responses"].append(as_written(feedback.responses[item]))
         row["pooled"].append(share)
     if math.isinf(alpha):
         feedback = feedback.noting(f"`costs` is null: {NO_COSTS_AT_INFINITY}.")

@@ -1,14 +1,16 @@
 """What `generate` and `evaluate` share about sampling a policy."""
 
+import copy
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hetrlhf.errors import InputError
 from hetrlhf.models.config import BackboneConfig
-from hetrlhf.runs.manifest import is_run
+from hetrlhf.runs.manifest import is_run, trusts_remote_code
 from hetrlhf.runtime.config import Precision
 
 if TYPE_CHECKING:
@@ -31,26 +33,45 @@ def check_sampling(samples: int, new_tokens: int | None, temperature: float | No
         raise InputError("max_new_tokens must be at least 1, and temperature and seed cannot be negative")
 
 
-def open_policy(run: PolicyRun, precision: Precision | None, tokenizer: str | None = None) -> "Policy":
-    """A policy run, a policy that is already loaded, or any causal language model by name or folder."""
+def open_policy(
+    run: PolicyRun,
+    precision: Precision | None,
+    tokenizer: str | None = None,
+    template_options: Mapping[str, Any] | None = None,
+) -> "Policy":
+    """A policy run, a policy that is already loaded, or any causal language model by name or folder.
+
+    `template_options` go over a run's own.
+    """
+    config = BackboneConfig(
+        frozen=1,
+        max_length=_PLAIN_MODEL_LENGTH,
+        cache_gb=0,
+        tokenizer=tokenizer,
+        template_options=dict(template_options or {}),
+    )
     if not isinstance(run, str | Path):
-        return run
+        return _with_options(run, config.template_options)
     from hetrlhf.models.policy import Policy
-    from hetrlhf.runs.folder import load, trusts_remote_code
+    from hetrlhf.runs.folder import load
 
     if is_run(run):
         policy = load(run, precision)
         policy.skip_caches()
+        return _with_options(policy, config.template_options)
+    return Policy(replace(config, name=str(run), trust_remote_code=trusts_remote_code())).place(precision)
+
+
+def _with_options(policy: "Policy", options: dict[str, Any]) -> "Policy":
+    """The same weights, and a copy of all that writes the prompts."""
+    if not options:
         return policy
-    config = BackboneConfig(
-        str(run),
-        frozen=1,
-        max_length=_PLAIN_MODEL_LENGTH,
-        cache_gb=0,
-        trust_remote_code=trusts_remote_code(),
-        tokenizer=tokenizer,
-    )
-    return Policy(config).place(precision)
+    from hetrlhf.models.policy.text import PolicyText
+
+    policy = copy.copy(policy)
+    policy.config = replace(policy.config, template_options=policy.config.template_options | options)
+    policy.text = PolicyText(policy.text.tokenizer, policy.config, policy.text.stops)
+    return policy
 
 
 def new_tokens_for(policy: "Policy", asked: int | None) -> int:

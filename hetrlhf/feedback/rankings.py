@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from hetrlhf.errors import InputError
+from hetrlhf.feedback.io.names import MAIN_AXES
 from hetrlhf.feedback.records import PADDING, Feedback
 
 MAX_RECORD_CELLS = 200_000_000
-_MAIN_AXES = ("rating", "overall", "score", "label", "helpfulness")
 
 RowError = Callable[[int, str], InputError]
 
@@ -56,8 +56,8 @@ def implied_rankings(ratings: Feedback) -> Feedback:
     """
     if ratings.kind != "ratings":
         return ratings
-    main = [axis for axis in _MAIN_AXES if axis in ratings.axes] or ratings.axes
-    if len(main) > 1 and main[0] not in _MAIN_AXES:
+    main = [axis for axis in MAIN_AXES if axis in ratings.axes] or ratings.axes
+    if len(main) > 1 and main[0] not in MAIN_AXES:
         raise InputError(
             f"{ratings.source}: it rates {', '.join(main)}; say which to rank responses by, with "
             f"rating={main[0]} in `columns`"
@@ -73,6 +73,12 @@ def implied_rankings(ratings: Feedback) -> Feedback:
     rows = rows.noting(f"Each annotator's '{main[0]}' of a prompt's responses is read as a ranking of them.")
     if not rated.all():
         rows = rows.noting(f"Left out {(~rated).sum():,} rows that have no '{main[0]}'.")
+    sittings = np.unique(np.column_stack([rows.annotator, rows.prompt]), axis=0)
+    if len(sittings) == len(rows):
+        raise InputError(
+            f"{rows.source}: nobody rated two responses to one prompt, so the ratings imply no preference; "
+            "conf/reward/axes.yaml learns from single ratings"
+        )
     return grouped(
         rows, np.zeros(len(rows), int), lambda _, cause: InputError(f"{rows.source}: {cause}")
     ).compact()

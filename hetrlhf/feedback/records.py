@@ -47,7 +47,9 @@ class Feedback:
     sided: np.ndarray | None = None
     """[records] bool: whether a comparison's items are in the order shown, and not winner first."""
     liked: np.ndarray | None = None
-    """[records] bool, in reading responses only: whether each got a thumb up, where the table has thumbs."""
+    """[records] bool, in reading responses only: whether each was liked, where the table says so."""
+    liked_if: str = ""
+    """What counted as liked, in words."""
     unordered: bool = False
     """Whether a ranking's equal ranks say nothing of each other, as when one response of four is picked."""
     axes: list[str] = field(default_factory=list)

@@ -168,12 +168,14 @@ class Rows:
                 values[start : start + len(place), names.index(name)] = column
             start += len(place)
         if self.responses_only and self.kind == "demonstrations" and names:
-            if np.isin(values[~np.isnan(values)], (-1, 0, 1)).all():
-                # In a folder, a file without thumbs holds plain demonstrations.
-                plain = np.repeat([not chunk for chunk in self.values], list(map(len, self.places)))
-                arrays["liked"] = (values == 1).any(axis=1) | plain
-            else:
-                notes.append(f"The '{names[0]}' column is not used: every response counts alike.")
+            least = list(map(_least_liked, values.T))
+            # In a folder, a file without ratings holds plain demonstrations.
+            plain = np.repeat([not chunk for chunk in self.values], list(map(len, self.places)))
+            arrays["liked"] = (values >= least).any(axis=1) | plain
+            arrays["liked_if"] = " or ".join(
+                "it was picked" if name == "picked" else f"its '{name}' is at least {bar:g}"
+                for name, bar in zip(names, least, strict=True)
+            )
             names, values = [], values[:, :0]
         rated = self.kind == "demonstrations" and bool(names)
         return Feedback(
@@ -212,6 +214,14 @@ class Rows:
                 break
             row -= len(place)
         return place.error(row, cause)
+
+
+def _least_liked(ratings: np.ndarray) -> float:
+    """A thumb up; or else the lowest of `ratings` [rows] that is above the middle of their range."""
+    levels = np.unique(ratings[~np.isnan(ratings)])
+    if np.isin(levels, (-1, 0, 1)).all():
+        return 1
+    return next(iter(levels[levels > (levels[0] + levels[-1]) / 2]), levels[0])
 
 
 def _first_ids(column: Any) -> frozenset[str]:

@@ -20,6 +20,7 @@ from hetrlhf.models.overlap import word_overlap
 from hetrlhf.models.representation import Representation
 from hetrlhf.runtime import pretrained, verify
 from hetrlhf.runtime.cache import StateCache
+from hetrlhf.runtime.config import TEMPLATE_SETTINGS
 from hetrlhf.runtime.packed_model import Job, PackedModel, fastest_dtype
 from hetrlhf.runtime.packing import Pack
 from hetrlhf.runtime.passes import Passes
@@ -77,6 +78,7 @@ class Backbone(PackedModel):
             self.text = ApartEncoder(tokenizer, config.max_length, **shared)
         else:
             shared |= {"read_prompt": config.read_prompt, "paired": not config.as_format_1}
+            shared |= {name: getattr(config, name) for name in TEMPLATE_SETTINGS}
             self.text = TextEncoder(tokenizer, config.max_length, causal=causal, **shared)
         if getattr(model.config, "type_vocab_size", 0) > self.text.response_segment:
             self.passes.response_segment = self.text.response_segment

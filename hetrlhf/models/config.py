@@ -35,3 +35,7 @@ class Format1Backbone(BackboneConfig):
     """Reads text as the runs of format 1 did: with no segment ids, and no sentence-transformers settings."""
 
     as_format_1 = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.template_replies = False

@@ -74,6 +74,6 @@ def shown_sides(pairs: Feedback) -> np.ndarray:
     if pairs.sided is not None:
         decided = pairs.sided & (pairs.values[:, 0] != 0.5)
         wins = pairs.values[decided, 0]
-        if len(wins) and 1 - _WINNER_FIRST < wins.mean() < _WINNER_FIRST:
+        if len(wins) and 1 - _WINNER_FIRST < (wins > 0.5).mean() < _WINNER_FIRST:
             return pairs.sided
     return np.zeros(len(pairs), bool)

@@ -22,8 +22,8 @@ from hetrlhf.models.config import BackboneConfig, Format1Backbone
 from hetrlhf.models.policy import Policy
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.modules.optimizer import OptimizerConfig
-from hetrlhf.runs.folder import load, save, trusts_remote_code
-from hetrlhf.runs.manifest import FORMAT_VERSION, is_run, pretrained_source
+from hetrlhf.runs.folder import load, save
+from hetrlhf.runs.manifest import FORMAT_VERSION, source_config
 from hetrlhf.runtime.mapped import mapped_weights
 from hetrlhf.runtime.packed_model import PackedModel
 from hetrlhf.runtime.sharding import gathered
@@ -148,9 +148,7 @@ class FeedbackModule(StepInParts):
 
     def source_config(self) -> BackboneConfig:
         """`backbone`, with a policy run's name replaced by the model that it trained."""
-        config = self.backbone_config
-        trusted = config.trust_remote_code or (is_run(config.name) and trusts_remote_code())
-        return replace(config, name=pretrained_source(config.name, trusted), trust_remote_code=trusted)
+        return source_config(self.backbone_config)
 
     def add_reward_model(self, run: str) -> RewardModel:
         """Load a reward run into `reward_models`."""

@@ -10,9 +10,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from hetrlhf.models.policy import REFERENCE, Policy
-from hetrlhf.runs.export_text import chat_template, write_card
+from hetrlhf.runs.export_text import chat_template, own_template, write_card
 from hetrlhf.runtime import pretrained
-from hetrlhf.runtime.chat import undated
 
 BASE_FOLDER = "base"
 
@@ -61,7 +60,7 @@ def _make_ready_to_sample(policy: Policy) -> None:
     if tokenizer.chat_template is None:
         tokenizer.chat_template = chat_template(text, ending=tokenizer.eos_token)
     else:
-        tokenizer.chat_template = undated(tokenizer.get_chat_template())
+        tokenizer.chat_template = own_template(text)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     for model in (policy.model, policy.side(REFERENCE)[0]):

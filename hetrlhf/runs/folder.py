@@ -1,6 +1,5 @@
 """Saving and loading a run's model: JSON and safetensors, and nothing that can run."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,9 @@ from hetrlhf.models.reward import RewardModel
 from hetrlhf.models.storable import NotImported
 from hetrlhf.runs.manifest import (
     MODEL_FOLDER,
-    TRUST_VARIABLE,
     checked_backbone,
     read_manifest,
+    trusts_remote_code,
     write_manifest,
 )
 from hetrlhf.runs.policy import read_policy, write_policy
@@ -60,8 +59,3 @@ def load(
         raise InputError(f"{run}: the run folder is damaged: {' '.join(str(error).split()):.300}") from None
     (model if isinstance(model, Policy) else model.backbone).place(precision, device)
     return model.requires_grad_(False).eval()
-
-
-def trusts_remote_code() -> bool:
-    """Whether the user's environment lets the code in run folders run."""
-    return os.environ.get(TRUST_VARIABLE) == "1"

@@ -1,6 +1,8 @@
 """What can be checked about a run folder without loading any model library."""
 
 import hashlib
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,6 +11,7 @@ import xxhash
 
 from hetrlhf.errors import InputError
 from hetrlhf.files import write_json
+from hetrlhf.models.config import BackboneConfig
 
 FORMAT_VERSION = 2
 MODEL_FOLDER = "model"
@@ -79,15 +82,23 @@ def checked_backbone(run: str | Path, trust_remote_code: bool = False) -> Path:
     return folder
 
 
-def pretrained_source(name: str, trust_remote_code: bool = False) -> str:
-    """What transformers loads for `backbone.name`: a policy run stands for the model that it trained."""
-    if not is_run(name):
-        return name
-    if read_manifest(name, "policy")["backbone"]["lora_rank"]:
+def trusts_remote_code() -> bool:
+    """Whether the user's environment lets the code in run folders run."""
+    return os.environ.get(TRUST_VARIABLE) == "1"
+
+
+def source_config(config: BackboneConfig) -> BackboneConfig:
+    """A policy run's name stands for the model that it trained, and brings its template options."""
+    if not is_run(name := config.name):
+        return config
+    own, trusted = read_manifest(name, "policy")["backbone"], config.trust_remote_code or trusts_remote_code()
+    if own["lora_rank"]:
         raise InputError(
             f"{name}: its policies are LoRA adapters; merge one with `hetrlhf export`, and name that folder"
         )
-    return str(checked_backbone(name, trust_remote_code))
+    options = own.get("template_options", {}) | config.template_options
+    source = str(checked_backbone(name, trusted))
+    return replace(config, name=source, trust_remote_code=trusted, template_options=options)
 
 
 def _damage(folder: Path, listed: Any) -> str | None:

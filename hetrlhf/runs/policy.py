@@ -10,8 +10,9 @@ from hetrlhf.models.config import BackboneConfig
 from hetrlhf.models.policy import Policy
 from hetrlhf.runs.manifest import BACKBONE_FOLDER
 from hetrlhf.runs.trained import read_trained, write_trained
+from hetrlhf.runtime.config import TEMPLATE_SETTINGS
 
-_BACKBONE_SETTINGS = ("frozen", "lora_rank", "max_length")
+_BACKBONE_SETTINGS = ("frozen", "lora_rank", "max_length", *TEMPLATE_SETTINGS)
 _SETTINGS = ("members", "annotators", "temperature")
 
 
@@ -31,7 +32,7 @@ def write_policy(policy: Policy, folder: Path) -> dict[str, Any]:
 
 @torch.no_grad()
 def read_policy(manifest: dict[str, Any], folder: Path, trusted: bool) -> Policy:
-    settings = {name: manifest["backbone"][name] for name in _BACKBONE_SETTINGS}
+    settings = {name: (TEMPLATE_SETTINGS | manifest["backbone"])[name] for name in _BACKBONE_SETTINGS}
     config = BackboneConfig(str(folder / BACKBONE_FOLDER), trust_remote_code=trusted, **settings)
     policy = Policy(config, **{name: manifest[name] for name in _SETTINGS})
     policy.config.name, policy.revision = manifest["base_model"], manifest.get("base_revision")

@@ -16,12 +16,21 @@ from hetrlhf.models.reward import RewardModel
 from hetrlhf.models.storable import described, rebuilt
 from hetrlhf.runs import format_1
 from hetrlhf.runs.manifest import BACKBONE_FOLDER
+from hetrlhf.runtime.config import TEMPLATE_SETTINGS
 
 _HEAD = "head.safetensors"
 _MEMBERSHIP = ("member_kind", "members", "annotators", "clusters")
 _SUMMARIES = {"laplace": Laplace, "sample": Representation}
 # Settings that shape the scores. The others are about the machine, so the folder has no say in them.
-_BACKBONE_SETTINGS = ("frozen", "max_length", "pooling", "read_prompt", "prefix", "as_format_1")
+_BACKBONE_SETTINGS = (
+    "frozen",
+    "max_length",
+    "pooling",
+    "read_prompt",
+    "prefix",
+    "as_format_1",
+    *TEMPLATE_SETTINGS,
+)
 
 
 def packed(model: RewardModel) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -70,7 +79,7 @@ def read_reward(manifest: dict[str, Any], folder: Path, trusted: bool) -> Reward
     if manifest["format_version"] == 1:
         manifest, tensors = format_1.migrated(manifest, tensors, folder)
     rebuilt(manifest["head"])  # a class that is missing is named before the backbone loads
-    settings = {name: manifest["backbone"][name] for name in _BACKBONE_SETTINGS}
+    settings = {name: (TEMPLATE_SETTINGS | manifest["backbone"])[name] for name in _BACKBONE_SETTINGS}
     config = Format1Backbone if settings.pop("as_format_1") else BackboneConfig
     backbone = Backbone(config(str(folder / BACKBONE_FOLDER), trust_remote_code=trusted, **settings))
     backbone.config.name, backbone.revision = manifest["base_model"], manifest.get("base_revision")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from functools import cached_property, lru_cache
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import jinja2
@@ -77,8 +77,8 @@ class Chat:
     @cached_property
     def _unshared(self) -> int:
         """How much of the generation prompt a finished turn lacks, such as an opened think block."""
-        opening = self.opening(_ASKED)
-        return len(opening) - len(commonprefix([opening, self.finished(_ASKED, _ANSWER)]))  # noqa: RUF071
+        opening, finished = self.opening(_ASKED), self.finished(_ASKED, _ANSWER)
+        return len(opening) - sum(takewhile(bool, map(str.__eq__, opening, finished)))
 
     @cached_property
     def _needs_parts(self) -> bool:

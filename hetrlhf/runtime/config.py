@@ -7,6 +7,8 @@ from hetrlhf.errors import InputError
 
 Precision = Literal["fp32", "bf16"]
 Pooling = Literal["first", "last", "max", "mean"]
+TEMPLATE_SETTINGS: dict[str, Any] = {"template_options": {}, "template_replies": False}
+"""Those that a run keeps, each with its value in a run that was saved without it."""
 _NOT_TEMPLATE_OPTIONS = {
     *("add_generation_prompt", "chat_template", "continue_final_message", "conversation", "messages"),
     *("tokenize", "tools"),
@@ -54,6 +56,8 @@ class RuntimeConfig:
             raise InputError(f"backbone.frozen is a share of the layers, from 0 to 1, not {self.frozen}")
         if taken := sorted(self.template_options.keys() & _NOT_TEMPLATE_OPTIONS):
             raise InputError(f"backbone.template_options cannot set '{taken[0]}', which the data decides")
+        if odd := [name for name in self.template_options if not str(name).isidentifier()]:
+            raise InputError(f"backbone.template_options: {odd[0]!r} cannot be a variable of a template")
         least = {"lora_rank": 0, "max_length": 4, "pass_tokens": 0, "held_tokens": 0, "cache_gb": 0}
         for setting, limit in least.items():
             if (getattr(self, setting) or 0) < limit:

@@ -96,6 +96,8 @@ class TextEncoder:
             self._between = to_bytes(pair["input_ids"][ordinary[-1] + 1 : second])
             self.response_segment = pair["token_type_ids"][second] if "token_type_ids" in pair else 0
         self.chat, self.template_replies = Chat(tokenizer, template_options or {}), template_replies
+        self.renders_replies = template_replies and self._templated(())
+        """Whether a plain reply in a conversation is written by the chat template."""
 
     def encode(self, feedback: Feedback) -> list[Tokens]:
         """Tokens for each item of `feedback`. An item's tokens depend on its own text alone."""

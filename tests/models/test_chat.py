@@ -12,6 +12,7 @@ from hetrlhf import InputError
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.models.config import BackboneConfig
 from hetrlhf.models.policy.text import PolicyText
+from hetrlhf.runs.export_text import chat_template
 from hetrlhf.runtime.chat import undated
 from hetrlhf.runtime.tokens import TextEncoder, to_ids
 from tests import tiny
@@ -82,6 +83,8 @@ def test_every_template(name):
         assert messages[-2]["content"] in text(trained.prompt)
         assert scored.prompt == trained.prompt and trained.response.startswith(scored.response)
         assert text(scored.response).endswith("Take the train.")
+    exported = own_rendering(chats[3], name=name, chat_template=chat_template(reward, ""))
+    assert ids(exported) == to_ids(b"".join(reward.encode(feedback)[3][:2])).tolist()
 
     row = {"tools": TOOLS, "prompt": ASKED, "chosen": [call("forecast")], "rejected": [call("book_hotel")]}
     answered = [*ASKED, call("forecast"), {"role": "tool", "content": "Rain.", "tool_call_id": "call12345"}]

@@ -6,7 +6,7 @@ from hetrlhf.cli import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_run_and_data(parser, "comparisons or rankings by the new annotators")
+    options.add_run_and_data(parser, "comparisons, rankings or ratings by the new annotators")
     parser.add_argument("--out", required=True, metavar="DIR", help="the run folder to write")
     options.add_precision(parser)
 

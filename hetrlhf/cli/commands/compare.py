@@ -12,7 +12,9 @@ _LARGE_TABLE = 2**24  # bytes: it may then have enough pairs for the sampler's a
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", metavar="DATA", help="comparisons or rankings, with an annotator column")
+    parser.add_argument(
+        "data", metavar="DATA", help="comparisons, rankings or ratings, with an annotator column"
+    )
     parser.add_argument(
         "--backbone", metavar="NAME", help="a hub name or folder (default: a MiniLM that knows the script)"
     )
@@ -34,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="more heads for the same folds: lore, pal, vpl, or MODULE.CLASS after hetrlhf --import MODULE",
     )
     options.add_columns(parser)
+    options.add_template_options(parser, "a causal backbone")
     options.add_precision(parser)
 
 

@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="for a policy: responses to each prompt (default: 4)",
     )
+    options.add_template_options(parser, "a policy")
     options.add_sampling(parser)
     options.add_precision(parser, default=None)
 

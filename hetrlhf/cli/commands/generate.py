@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--pessimism", type=float, metavar="LEVEL", help="pick by the reward's lower limit at this confidence"
     )
     parser.add_argument("--temperature", type=float, help="0 is greedy (default: the run's own, usually 1)")
+    options.add_template_options(parser, "the policy")
     options.add_sampling(parser)
     options.add_precision(parser, default=None)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.io import answers, cells, names, paths, tldr
-from hetrlhf.feedback.io.names import A_OR_B, CHOSEN_REJECTED, NOT_AN_AXIS, OURS, RESPONSE
+from hetrlhf.feedback.io.names import A_OR_B, CHOSEN_REJECTED, MAIN_AXES, NOT_AN_AXIS, OURS, RESPONSE
 from hetrlhf.feedback.io.published import LAYOUTS, Layout
 from hetrlhf.feedback.io.tables import Coded, Table, column_name, missing_column
 from hetrlhf.feedback.records import Kind
@@ -142,7 +142,7 @@ def verdicts(table: Table) -> dict[str, np.ndarray]:
     """What says how much each response was liked, if anything: its name, and numbers [rows]."""
     if "__picked" in table.columns:
         return {"picked": table.columns["__picked"]}
-    for name in VERDICTS:
+    for name in MAIN_AXES:
         if name in table.columns and cells.looks_numeric(column := table.columns[name]):
             return {
                 name: column if isinstance(column, np.ndarray) else Coded.of(column).array(_number_or_nan)

@@ -12,6 +12,8 @@ ON_REQUEST = ("picked", "conversation", "turn")
 """These count only where a layout or `columns` gives them, and are then held with `__` before them."""
 OURS = (*PLAIN, *ON_REQUEST)
 PROMPTS = ("prompt", "instruction", "question", "query", "input", "context", "text")
+MAIN_AXES = ("rating", "overall", "score", "label", "helpfulness")
+"""The first of these that a table has says how much a response was liked."""
 NOT_AN_AXIS = re.compile(
     r"prompt|response|annotator|split|rank|probability|(.*_)?(id|index|idx|time|timestamp|date)|unnamed.*|__.*"
 )

@@ -117,7 +117,7 @@ class Table:
     def noting(self, note: str) -> Self:
         return replace(self, notes=(*self.notes, note))
 
-    def counting(self, rows: int, reason: str) -> Self:
+    def counting(self, rows: int | np.integer, reason: str) -> Self:
         return replace(self, left_out=self.left_out + Counter({reason: int(rows)}))
 
     def without(self, rows: np.ndarray, reason: str) -> Self:

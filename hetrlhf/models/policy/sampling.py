@@ -73,7 +73,8 @@ def sample(
     ]
     flat = [item.response for item in items]
     finished = torch.tensor([policy.text.finished(response) for response in flat], dtype=torch.bool)
-    return Samples(list(prompts), items, policy.text.decode(flat), finished.view(len(prompts), samples))
+    texts = policy.text.decode(flat, [prompt for prompt in prompts for _ in range(samples)])
+    return Samples(list(prompts), items, texts, finished.view(len(prompts), samples))
 
 
 @dataclass(frozen=True)

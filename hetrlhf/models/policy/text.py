@@ -6,7 +6,7 @@ from typing import Any
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.messages import Prompt
 from hetrlhf.feedback.records import Feedback
-from hetrlhf.models.config import BackboneConfig
+from hetrlhf.runtime.config import RuntimeConfig
 from hetrlhf.runtime.tokens import TOKEN_BYTES, TextEncoder, Tokens, count, to_bytes, to_ids
 
 _PROMPT_SHARE = 8  # however long a response is, its prompt keeps an eighth of the length
@@ -15,7 +15,7 @@ _PROMPT_SHARE = 8  # however long a response is, its prompt keeps an eighth of t
 class PolicyText(TextEncoder):
     """`stops` holds every token that ends a response: EOS, the checkpoint's own, and a chat turn's end."""
 
-    def __init__(self, tokenizer: Any, config: BackboneConfig, listed_stops: int | list[int] | None) -> None:
+    def __init__(self, tokenizer: Any, config: RuntimeConfig, listed_stops: int | list[int] | None) -> None:
         super().__init__(
             tokenizer,
             config.max_length,
@@ -36,6 +36,11 @@ class PolicyText(TextEncoder):
         if tokenizer.chat_template is not None:
             self._find_end_of_turn({self.end_of_text, *listed} if config.template_replies else set())
         self.stops = sorted({self.end_of_text, self.end_of_turn, *listed})
+
+    @property
+    def turn_ending(self) -> str:
+        """What is learned after the last word of a reply in a conversation."""
+        return self._closing + self._stop
 
     def encode(self, feedback: Feedback) -> list[Tokens]:
         """A response that had to be cut gets no stop token, since it did not end there."""
@@ -79,7 +84,7 @@ class PolicyText(TextEncoder):
         ending = self.chat.ending(finished)
         if ending != self.chat.frame.after:
             return finished.rstrip() if ending else finished + self._stop
-        return finished.removesuffix(ending) + self._closing + self._stop
+        return finished.removesuffix(ending) + self.turn_ending
 
     def _find_end_of_turn(self, known: set[int]) -> None:
         """Of the special tokens after the assistant's words: the first known stop, or else the first."""

@@ -14,7 +14,7 @@ from hetrlhf.runtime.tokens import count
 
 
 class SFT(OfflinePolicy):
-    """Learns to write demonstrations, or the chosen side of comparisons. Prompts carry no loss."""
+    """Learns to write demonstrations, or the responses that were liked or chosen. Prompts carry no loss."""
 
     kinds = ("demonstrations", "comparisons")
     responses_only = True
@@ -28,6 +28,9 @@ class SFT(OfflinePolicy):
             )
 
     def usable(self, feedback: Feedback) -> Feedback:
+        if feedback.liked is not None:
+            reason = f"SFT learns a response only if {feedback.liked_if}"
+            return leave_out(feedback, ~feedback.liked, reason).compact()
         if feedback.kind != "comparisons":
             return feedback
         return _chosen(
