@@ -4,12 +4,10 @@ import math
 
 import numpy as np
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from torch.nn.functional import embedding_bag, normalize
 
-from hetrlhf.feedback.identity import Keys, first_alike
+from hetrlhf.feedback.identity import Keys, components, first_alike
 from hetrlhf.feedback.records import ANONYMOUS, Feedback
 from hetrlhf.models.pairs import shown_sides
 from hetrlhf.models.representation import Representation
@@ -63,8 +61,7 @@ class Design:
         linking = torch.where(placed[:, None], placed[others], torch.arange(others.shape[1]) == 0)
         person, slot = (self.comparable & linking).nonzero().T
         starts, ends = np.append(self.who, person), np.append(people + self.what, others[person, slot])
-        graph = coo_array((np.ones(len(starts)), (starts, ends)), shape=(people + len(self.prompt),) * 2)
-        group = connected_components(graph, directed=False)[1]
+        group = components(starts, ends, people + len(self.prompt))
         return float(np.bincount(group[named.annotator]).max() / len(named))
 
 

@@ -87,14 +87,18 @@ def prompt_groups(feedback: Feedback) -> np.ndarray:
     rare = np.append((prompts_of > 1) & (prompts_of <= _MOST_REWORDINGS), True)
     if not rare[:-1].any():
         return prompt
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
     linking = feedback.select(rare[feedback.items].all(axis=1))
     said = _mixed(np.append(keys.response, 0)[linking.items].sum(axis=1)) + _mixed(linking.annotator)
     own = prompt[linking.prompt]
-    graph = coo_array((np.ones(len(own)), (own, own[first_alike(said)])), shape=(len(prompt),) * 2)
-    return first_alike(connected_components(graph, directed=False)[1])[prompt]
+    return first_alike(components(own, own[first_alike(said)], len(prompt)))[prompt]
+
+
+def components(starts: np.ndarray, ends: np.ndarray, nodes: int) -> np.ndarray:
+    """Each node's connected component, given the two ends of each edge: [edges] twice -> [nodes]."""
+    from scipy.sparse import coo_array, csgraph
+
+    graph = coo_array((np.ones(len(starts)), (starts, ends)), shape=(nodes, nodes))
+    return csgraph.connected_components(graph, directed=False)[1].astype(np.int64)
 
 
 def judgments(feedback: Feedback) -> np.ndarray:

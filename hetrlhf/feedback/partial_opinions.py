@@ -8,9 +8,9 @@ those who list it. Where all list everything the parts are 1, and this is Eq 4.3
 import numpy as np
 import torch
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import lsqr
 
+from hetrlhf.feedback.identity import components
 from hetrlhf.feedback.records import PADDING, Feedback, group_indices
 from hetrlhf.functional.aggregation import aggregate_rewards
 
@@ -34,9 +34,7 @@ def pool_partial(feedback: Feedback, alpha: float) -> np.ndarray:
 def linked(feedback: Feedback, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The groups that `entries` [records, width] join: each record's [records] and each item's [items]."""
     nodes = len(feedback) + len(feedback.responses)
-    ends = (entries.nonzero()[0], len(feedback) + feedback.items[entries])
-    graph = sparse.coo_array((np.ones(len(ends[0])), ends), shape=(nodes, nodes))
-    group = connected_components(graph, directed=False)[1].astype(np.int64)
+    group = components(entries.nonzero()[0], len(feedback) + feedback.items[entries], nodes)
     return group[: len(feedback)], group[len(feedback) :]
 
 
