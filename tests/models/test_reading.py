@@ -132,7 +132,7 @@ def test_a_revision_is_loaded_and_its_commit_is_recorded(tiny_model, tmp_path):
         (repository / "refs" / branch).write_text(commit)
     data = tiny.write_rows(tmp_path / "votes.jsonl", tiny.simulated_rows())
     options = {"model.backbone.name": "made/up", "model.backbone.revision": "old", "model.backbone.frozen": 1}
-    options |= {"data.path": data, "run_dir": tmp_path / "run"}
+    options |= {"data.path": data, "run_dir": tmp_path / "run", "trainer.precision": "32-true"}
     command = [sys.executable, "-m", "hetrlhf", "fit", "--config", "conf/reward/pooled.yaml"]
     offline = os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
     subprocess.run(
