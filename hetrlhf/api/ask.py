@@ -29,7 +29,8 @@ def ask(
     """The `n` pairs whose labels would teach most about `annotator`, best first; also written to `out`.
 
     `data` holds responses, any two of a prompt being a candidate, or comparisons, whose labels are not read.
-    With a `choice` added (a, b or tie), the rows are input for `adapt`.
+    Pairs on which the run has this annotator's answer are left out. With a `choice` added (a, b or tie), the
+    rows are input for `adapt`.
     """
     require_output_file(out, data)
     annotator = str(annotator).strip()
@@ -42,16 +43,19 @@ def ask(
 
     from hetrlhf.models.head import POPULATION
     from hetrlhf.models.reward.newcomers import belief, open_to_newcomers
-    from hetrlhf.models.reward.questions import candidate_pairs, choose_questions
+    from hetrlhf.models.reward.questions import candidate_pairs, choose_questions, unanswered
 
-    pairs = torch.from_numpy(candidate_pairs(feedback))
-    if not len(pairs):
+    if not len(candidates := candidate_pairs(feedback)):
         raise InputError(
             f"{feedback.source}: no prompt has two different responses, so there is no pair to ask"
         )
+    if (model := open_run(run, precision)).trained is not None:
+        candidates = unanswered(candidates, feedback, annotator, model.trained)
+    if not len(pairs := torch.from_numpy(candidates)):
+        raise InputError(f"{feedback.source}: the run has {annotator!r}'s answer to every pair already")
     if len(pairs) < n:
         logger.warning(f"There are only {len(pairs):,} pairs to choose from.")
-    model, prior = open_to_newcomers(open_run(run, precision))
+    model, prior = open_to_newcomers(model)
     head, member = model.head, model.annotators.get(annotator, POPULATION)
     if member == POPULATION:
         logger.info(f"{annotator!r} is new to this run, so the questions suit a typical newcomer.")

@@ -221,6 +221,19 @@ def test_ask_picks_what_divides_people_and_its_rows_feed_adapt(run, tmp_path):
     assert clusters["new"] == clusters[KNOWN[30]["annotator"]]
 
 
+def test_ask_leaves_out_what_that_annotator_has_answered(out):
+    def pairs(rows):
+        return {frozenset((row["response_a"], row["response_b"])) for row in rows}
+
+    responses = [{"prompt": "p", "response": text} for text in ("Walk.", "Fly.", "Take the train.")]
+    answers = [row | {"choice": "a"} for row in hetrlhf.ask(out / "best", responses, "new", 3)]
+    model = hetrlhf.adapt(out / "best", answers[:2])
+    assert pairs(hetrlhf.ask(model, responses, "new", 3)) == pairs(answers[2:])
+    assert pairs(hetrlhf.ask(model, responses, "another", 3)) == pairs(answers)
+    with pytest.raises(InputError, match="answer to every pair already"):
+        hetrlhf.ask(model, answers[:2], "new")
+
+
 def test_ask_does_not_read_labels_and_refuses_nonsense(out):
     model = hetrlhf.load(out / "best")
     flipped = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in NEW]

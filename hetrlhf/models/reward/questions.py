@@ -1,9 +1,12 @@
 """Which pairs to put to an annotator: those whose answers should most sharpen all the other predictions."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from hetrlhf.feedback.identity import record_keys
 from hetrlhf.feedback.records import Feedback, group_indices
 from hetrlhf.functional.likelihoods import flattening
 
@@ -26,6 +29,12 @@ def candidate_pairs(feedback: Feedback) -> np.ndarray:
     distinct = pairs[:, 0] != pairs[:, 1]
     pairs = np.unique(np.sort(pairs[distinct], axis=1), axis=0)
     return pairs[np.sort(generator.permutation(len(pairs))[:MAX_CANDIDATES])]
+
+
+def unanswered(pairs: np.ndarray, feedback: Feedback, annotator: str, trained: np.ndarray) -> np.ndarray:
+    """The `pairs` [n, 2] of `feedback`'s items that this annotator did not judge in the `trained` rows."""
+    asked = replace(feedback, items=pairs, annotators=[annotator], annotator=np.zeros(len(pairs), int))
+    return pairs[~np.isin(record_keys(asked), trained)]
 
 
 def _pairs_within(items: np.ndarray, share: float, generator: np.random.Generator) -> np.ndarray:
