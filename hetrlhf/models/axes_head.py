@@ -44,7 +44,11 @@ class AxesHead(BasisHead):
 
     def weights(self) -> Tensor:
         intercept = nn.functional.pad(self.centre[:, None], (self.own.shape[1] - 1, 0))
-        return with_population(self.own * self.spread[:, None] + intercept)
+        return with_population(self.own * self.spread[:, None] + intercept, self.member_shares())
+
+    def member_shares(self) -> Tensor:
+        """The population's reward is the mean of the axes, each on the common range."""
+        return self.own.new_tensor(self.scales or [1.0] * len(self.own)) / len(self.own)
 
     def penalty(self) -> Tensor:
         return torch.zeros(())

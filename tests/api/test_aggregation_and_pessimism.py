@@ -137,6 +137,7 @@ def test_an_axis_counts_alike_in_any_units(tiny_model, tmp_path):
     axes = even.score_members("p", texts)
     close = partial(torch.testing.assert_close, atol=2e-3, rtol=1e-3)
     close(uneven.score_members("p", texts), axes * torch.tensor([10, 0.1]))
+    close(uneven.score("p", texts), axes.mean(1))
     close(uneven.aggregated(-math.inf).score("p", texts), (axes - even.anchors()).amin(1))
     close(uneven.aggregated(0, anchored=False).score("p", texts), axes @ torch.tensor([5, 0.05]))
     close(uneven.objective(0).score("p", texts), 10 * even.objective(0).score("p", texts))
