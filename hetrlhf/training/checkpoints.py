@@ -1,5 +1,6 @@
 """Amendments to Lightning's checkpoints."""
 
+import re
 from typing import Any
 
 import xxhash
@@ -11,6 +12,9 @@ from hetrlhf.runtime.cache import raw_bytes
 from hetrlhf.runtime.packed_model import PackedModel
 from hetrlhf.runtime.sharding import local
 from hetrlhf.training.ranks import from_all_ranks
+
+_SETTINGS = "the backbone's settings"
+_INCIDENTAL = re.compile("_|transformers_version|dtype|use_cache")
 
 
 def leave_out_frozen(module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -37,7 +41,12 @@ def backbone_digests(backbone: PackedModel) -> dict[str, str]:
         if ".lora_" not in name:
             weights.update(raw_bytes(weight))
     tokens = repr((sorted(tokenizer.get_vocab().items()), tokenizer.chat_template))
-    return {
+    settings = {
+        f"{_SETTINGS} ({name})": repr(value)
+        for name, value in backbone.model.config.to_dict().items()
+        if isinstance(value, str | int | float) and not _INCIDENTAL.match(name)
+    }
+    return settings | {
         "the backbone's weights": weights.hexdigest(),
         "the backbone's vocabulary and chat template": xxhash.xxh3_128_hexdigest(tokens.encode()),
     }
@@ -46,7 +55,8 @@ def backbone_digests(backbone: PackedModel) -> dict[str, str]:
 def require_same_sources(sources: dict[str, str], checkpoint: dict[str, Any]) -> None:
     """A checkpoint of format 1 has no digests to compare."""
     for source, digest in checkpoint.get("sources", {}).items():
-        if sources.get(source) != digest:
+        # Another version of transformers may know other settings.
+        if sources.get(source, digest if source.startswith(_SETTINGS) else None) != digest:
             commit = checkpoint.get("revision") if source.startswith("the backbone") else None
             raise InputError(
                 f"cannot resume: {source} have changed since the checkpoint was written; put back what the "

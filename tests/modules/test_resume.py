@@ -262,6 +262,11 @@ def other_weights(inputs):
     tiny.build(inputs / "backbone", seed=1, language_head=True)
 
 
+def other_activation(inputs):
+    path = inputs / "backbone/config.json"
+    path.write_text(path.read_text().replace('"silu"', '"relu"'))
+
+
 def other_template(inputs):
     (inputs / "backbone/chat_template.jinja").write_text("{{ messages[0].content }}")
 
@@ -276,6 +281,7 @@ def other_reward(inputs):
     [
         ("pooled", other_weights, "backbone's weights"),
         ("cluster_dpo", other_weights, "backbone's weights"),
+        ("sft", other_activation, r"settings \(hidden_act\)"),
         ("dpo", other_template, "chat template"),
         ("ppo", other_reward, "reward run's files"),
     ],
