@@ -44,7 +44,9 @@ def require_preferences(run: Run, command: str) -> dict[str, Any]:
     return about
 
 
-def require_findable_annotators(about: Mapping[str, Any], feedback: Feedback) -> None:
+def require_findable_annotators(
+    about: Mapping[str, Any], feedback: Feedback, remedy: str = "pass --columns annotator={}"
+) -> None:
     """Refuse a table whose people the run knows, and would yet take for strangers. `about` is `about_run`."""
     known = about["annotators"]
     if len(set(known.values())) < 2:
@@ -59,7 +61,7 @@ def require_findable_annotators(about: Mapping[str, Any], feedback: Feedback) ->
         if 2 * sum(value in known for value in ids) > len(values):
             raise InputError(
                 f"{feedback.source}: it has no 'annotator' column, but '{column}' holds this run's "
-                f"annotators; pass --columns annotator={column}, or remove it for the population's reward"
+                f"annotators; {remedy.format(column)}, or remove it for the population's reward"
             )
 
 

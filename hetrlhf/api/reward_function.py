@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from hetrlhf.api.opening import Precision, Run, open_run
+from hetrlhf.api.opening import Precision, Run, open_run, require_findable_annotators
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.cells import identifier
 from hetrlhf.feedback.read import read_feedback
@@ -16,6 +17,9 @@ from hetrlhf.models.reward import RewardModel
 from hetrlhf.models.reward.objective import Rule
 
 logger = logging.getLogger(__name__)
+
+_FIRST_IDS = 16
+_RENAME = "rename {} to annotator"
 
 
 def reward_function(
@@ -52,6 +56,10 @@ class RewardFunction:
         items = torch.from_numpy(feedback.items[:, 0])
         if self.aggregated is not None:
             return self.aggregated(representation)[items].tolist()
+        if self.member is None and "annotator" not in columns:
+            lists = {name: own for name, own in columns.items() if isinstance(own, list)}
+            spare = {name: frozenset(map(str, own[:_FIRST_IDS])) for name, own in lists.items()}
+            require_findable_annotators(vars(self.model), replace(feedback, spare=spare), _RENAME)
         return self.model.head(representation, items, self._members(columns.get("annotator"))).tolist()
 
     def _members(self, annotators: Sequence[Any] | None) -> torch.Tensor:

@@ -44,6 +44,9 @@ def test_unclear_requests_are_refused(run):
         hetrlhf.reward_function(run, member="simulated-000", alpha=0)
     with pytest.raises(InputError, match="name one of"):
         hetrlhf.reward_function(run, member="nobody")
+    people = ["simulated-001", "simulated-000", "simulated-002"]
+    with pytest.raises(InputError, match="rename user_id to annotator"):
+        hetrlhf.reward_function(run)(PROMPTS, COMPLETIONS, user_id=people, completion_ids=[[1], [], [2]])
 
 
 @pytest.mark.parametrize(
