@@ -118,7 +118,8 @@ def test_a_module_of_ones_own_trains_its_head_on_a_frozen_backbone(tiny_model):
 
 
 @pytest.mark.parametrize(
-    ("config", "frozen", "head"), [("shared", 0.5, VPL), ("clustered", 1, PAL), ("pooled", 1, LoRe)]
+    ("config", "frozen", "head"),
+    [("shared", 0.5, VPL), ("clustered", 1, PAL), ("shared", 1, LoRe), ("pooled", 1, Mine)],
 )
 def test_any_head_goes_through_every_command(config, frozen, head, tiny_model, tmp_path):
     result = fit(
