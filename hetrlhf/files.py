@@ -85,9 +85,11 @@ def require_writable(out: str | Path) -> None:
     """Try writing where `out` will be, since permissions alone do not tell; and tidy that place."""
     try:
         path = Path(out).resolve()
+        with suppress(FileNotFoundError):
+            path.stat()  # `exists` hides a name that is too long, and a loop of links
         home = path if path.is_dir() else next(folder for folder in path.parents if folder.exists())
         tempfile.TemporaryFile(dir=home).close()
-    except (OSError, RuntimeError) as error:  # the second is a loop of links
+    except (OSError, RuntimeError) as error:  # the second is Python 3.12's, for a loop of links
         raise InputError(f"{out} cannot be written: {getattr(error, 'strerror', error)}") from None
     for folder in {home, path.parent}:
         remove_abandoned(folder)
