@@ -311,4 +311,4 @@ def test_ppo_goes_on_from_a_checkpoint_of_format_1_with_new_anchors(inputs, tmp_
     torch.save(checkpoint, tmp_path / "checkpoints/last.ckpt")
     later = {"trainer.max_epochs": 2, "model.reward.anchor_samples": 3}
     cases.fit(inputs, "ppo", tmp_path, settings=later, resume=True)
-    assert {3} <= set(cases.checkpoint_of(tmp_path)["ppo"]["anchor_counts"].values()) <= {3, 6}
+    assert {3} <= set(cases.checkpoint_of(tmp_path)["ppo"]["anchors_and_counts"][1].values()) <= {3, 6}
