@@ -7,6 +7,8 @@ import socket
 import time
 from multiprocessing.connection import wait
 
+# Or a library that asks for a GPU as it is imported would leave the forks unable to use one.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [

@@ -5,8 +5,10 @@ hold for them: they do not mix with CPU tensors, and NumPy cannot read them. Val
 It shows nothing about speed, memory, CUDA's own kernels or several ranks.
 """
 
+import os
 import sys
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -15,12 +17,29 @@ from lightning.pytorch.accelerators import CUDAAccelerator
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
+from transformers import modeling_utils
 from transformers.integrations import hub_kernels
+
+from hetrlhf.runtime import private
 
 CUDA = torch.device("cuda", 0)
 _ANSWERS = {"device": CUDA, "is_cuda": True, "is_cpu": False}
 _TAKE_BOTH_DEVICES = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "view_as", "expand_as"}
 _INDEXING = {"__getitem__", "__setitem__"}
+
+
+def some_gpu():
+    return _real_gpu() if torch.cuda.is_available() else stand_in_gpu()
+
+
+@contextmanager
+def _real_gpu():
+    def allocations():
+        return torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+
+    device, before = SimpleNamespace(), allocations()
+    yield device
+    device.operations = allocations() - before
 
 
 @contextmanager
@@ -36,6 +55,9 @@ def stand_in_gpu():
     replaced = {
         # torch's own code would go on to call the driver.
         (torch.cuda, "is_available"): lambda: sys._getframe(1).f_globals["__name__"].startswith("hetrlhf"),
+        (torch.cuda, "mem_get_info"): lambda *_: (2**32, 2**32),
+        (modeling_utils, "caching_allocator_warmup"): lambda *_: None,
+        (private, "flash_attention"): flash_attention,
         (torch.cuda, "is_bf16_supported"): lambda **_: True,
         (torch.cuda, "get_device_capability"): lambda *_, **__: (9, 0),
         (torch.autocast, "__init__"): lambda own, device_type, *a, **k: autocast(own, "cpu", *a, **k),
@@ -51,9 +73,25 @@ def stand_in_gpu():
         (hub_kernels, "_kernels_kernelize"): _without_the_hub,
     } | {(CUDAAccelerator, name): lambda *_: None for name in ("setup", "setup_device", "teardown")}
     with ExitStack() as patches:
+        # Threads that load weights would not see the stand-in.
+        patches.enter_context(mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
         for (owner, name), replacement in replaced.items():
             patches.enter_context(mock.patch.object(owner, name, replacement, create=True))
         yield patches.enter_context(device)
+
+
+def flash_attention(query, key, value, starts, longest, window, scale):
+    """What the kernel's documents say: a sequence's last query lines up with its last key."""
+    lengths = [own.diff().tolist() for own in starts]
+    assert longest == tuple(map(max, lengths)) and starts[0].dtype == torch.int32
+    key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
+    outputs = []
+    for q, k, v in zip(query.split(lengths[0]), key.split(lengths[1]), value.split(lengths[1]), strict=True):
+        behind = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
+        hidden = ((behind < 0) | (behind >= (window or len(k)))).to(q.device)
+        logits = scale * torch.einsum("qhd,khd->hqk", q, k)
+        outputs.append(torch.einsum("hqk,khd->qhd", logits.masked_fill(hidden, -torch.inf).softmax(-1), v))
+    return torch.cat(outputs)
 
 
 def _without_the_hub(model, device=None, **_):

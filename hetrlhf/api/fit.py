@@ -11,7 +11,6 @@ from hetrlhf.api.isolation import process_restored
 from hetrlhf.api.run_directory import LAST_CHECKPOINT, claimed, require_available
 from hetrlhf.api.training_run import FitResult, train
 from hetrlhf.models.config import Format1Backbone
-from hetrlhf.modules import ShardedStrategy
 from hetrlhf.training.checkpoint_files import began_in_format_1
 
 
@@ -42,6 +41,6 @@ def fit_configured(configured: Configured) -> FitResult:
     if resume and (run_dir / LAST_CHECKPOINT).exists() and began_in_format_1(run_dir / LAST_CHECKPOINT):
         data.as_format_1 = True
         module.backbone_config = Format1Backbone(**vars(module.backbone_config))
-    module.prepare(data, isinstance(trainer.strategy, ShardedStrategy))
+    module.prepare(data, trainer.strategy)
     with claimed(run_dir, configured.stored, resume) if trainer.is_global_zero else nullcontext():
         return train(module, data, trainer, run_dir, resume)

@@ -54,12 +54,14 @@ def open_policy(
         return _with_options(run, config.template_options)
     from hetrlhf.models.policy import Policy
     from hetrlhf.runs.folder import load
+    from hetrlhf.runtime.devices import chosen_device, loading_onto
 
     if is_run(run):
         policy = load(run, precision)
         policy.skip_caches()
         return _with_options(policy, config.template_options)
-    return Policy(replace(config, name=str(run), trust_remote_code=trusts_remote_code())).place(precision)
+    with loading_onto(chosen_device()):
+        return Policy(replace(config, name=str(run), trust_remote_code=trusts_remote_code())).place(precision)
 
 
 def _with_options(policy: "Policy", options: dict[str, Any]) -> "Policy":

@@ -3,6 +3,8 @@
 import logging
 import shutil
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from hetrlhf.models.reward import RewardModel
 from hetrlhf.modules import FeedbackModule, RewardModule
 from hetrlhf.modules.reward.baseline import pooled_baseline
 from hetrlhf.runs.manifest import FORMAT_VERSION, MODEL_FOLDER
+from hetrlhf.runtime.private import replaced
 from hetrlhf.training.best_checkpoint import BestCheckpoint
 
 logger = logging.getLogger(__name__)
@@ -37,6 +40,28 @@ class FitResult:
 def train(
     module: FeedbackModule, data: FeedbackDataModule, trainer: Trainer, run_dir: Path, resume: bool
 ) -> FitResult:
+    with staying_on_device(module, trainer):
+        return _train(module, data, trainer, run_dir, resume)
+
+
+@contextmanager
+def staying_on_device(module: FeedbackModule, trainer: Trainer) -> Iterator[None]:
+    """After each stage, Lightning would copy the weights and the optimiser's moments to the CPU."""
+    teardown = trainer.strategy.teardown
+
+    def in_place() -> None:
+        for optimizer in trainer.optimizers:
+            optimizer.state.clear()
+        with replaced(module, "cpu", lambda: module):
+            teardown()
+
+    with replaced(trainer.strategy, "teardown", in_place):
+        yield
+
+
+def _train(
+    module: FeedbackModule, data: FeedbackDataModule, trainer: Trainer, run_dir: Path, resume: bool
+) -> FitResult:
     checkpoint = run_dir / LAST_CHECKPOINT if resume and (run_dir / LAST_CHECKPOINT).exists() else None
     _round_limits(trainer, {split: len(data.loader(module.batching, split)) for split in SPLIT_NAMES})
     try:
@@ -44,9 +69,8 @@ def train(
     except SIGTERMException:  # with checkpoints off; its exit status would say that the run had finished
         raise SystemExit(128 + signal.SIGTERM) from None
     run_dir = trainer.strategy.broadcast(run_dir)  # each rank has made up its own default name
-    # Lightning has moved it to the CPU, and a run resumed after its last step may not be finished.
-    module.to(trainer.strategy.root_device)
     kept, notes = _restore_best(module, trainer)
+    # A run resumed after its last step may not be finished.
     model, feedback = module.finish_fit(), module.rows.feedback
     metrics: dict[str, Any] = {
         "format_version": FORMAT_VERSION,

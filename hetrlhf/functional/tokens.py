@@ -33,7 +33,8 @@ def _quantile(probabilities: Tensor, uniforms: Tensor) -> Tensor:
         probabilities = torch.nn.functional.pad(probabilities, (0, spare))
     buckets = probabilities.unflatten(1, (-1, _BUCKET))
     bucket, rest = _search(buckets.sum(-1), uniforms)
-    return bucket * _BUCKET + _search(buckets[torch.arange(len(buckets)), bucket], rest)[0]
+    inside = buckets.take_along_dim(bucket[:, None, None], 1)[:, 0]
+    return bucket * _BUCKET + _search(inside, rest)[0]
 
 
 def _search(masses: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:

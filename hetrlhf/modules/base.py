@@ -2,7 +2,6 @@
 
 import logging
 import time
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -10,6 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import torch
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 
 from hetrlhf.data.datamodule import FeedbackDataModule, leave_out, training_digest
@@ -24,6 +24,7 @@ from hetrlhf.models.reward import RewardModel
 from hetrlhf.modules.optimizer import OptimizerConfig
 from hetrlhf.runs.folder import load, save
 from hetrlhf.runs.manifest import FORMAT_VERSION, source_config
+from hetrlhf.runtime.devices import loading_onto
 from hetrlhf.runtime.mapped import mapped_weights
 from hetrlhf.runtime.packed_model import PackedModel
 from hetrlhf.runtime.sharding import gathered
@@ -127,13 +128,14 @@ class FeedbackModule(StepInParts):
         """What the DataModule serves."""
         return Batching(self.rows.feedback)
 
-    def prepare(self, data: FeedbackDataModule, for_sharding: bool = False) -> None:
+    def prepare(self, data: FeedbackDataModule, strategy: Strategy | None = None) -> None:
         """Read and check the training data, then build the model. Once is enough."""
         if self.training_rows is None or self.training_rows.data is not data:
             self.check(feedback := data.split(self.responses_only))
             feedback = self.usable(feedback)
             if not self._trained_on:
-                with mapped_weights() if for_sharding else nullcontext():
+                device = strategy.root_device if strategy else self.device
+                with mapped_weights() if isinstance(strategy, ShardedStrategy) else loading_onto(device):
                     self.load_models(None)
                 self.sources |= checkpoints.backbone_digests(self.backbone)
             feedback, counts = self.screen(feedback, bank := self.make_bank(feedback))
@@ -197,7 +199,7 @@ class FeedbackModule(StepInParts):
         if type(strategy.checkpoint_io) is TorchCheckpointIO:
             strategy.checkpoint_io = checkpoint_files.CheckpointFiles()
         if stage == "fit" or not self._trained_on or (self.training_rows and self.training_rows.data is data):
-            self.prepare(data, isinstance(strategy, ShardedStrategy))
+            self.prepare(data, strategy)
         elif stage != "predict":
             self._hold_out(data, TEST if stage == "test" else VALIDATION)
         for model in self._packed_models:

@@ -20,6 +20,7 @@ from hetrlhf.runs.manifest import (
 from hetrlhf.runs.policy import read_policy, write_policy
 from hetrlhf.runs.reward import read_reward, write_reward
 from hetrlhf.runtime.config import Precision
+from hetrlhf.runtime.devices import chosen_device, loading_onto
 
 
 def save(model: RewardModel | Policy, run: str | Path) -> None:
@@ -52,10 +53,12 @@ def load(
     checked_backbone(run, trusted)
     read = read_policy if manifest["type"] == "policy" else read_reward
     try:
-        model = read(manifest, Path(run) / MODEL_FOLDER, trusted)
+        with loading_onto(chosen_device(device)):
+            model = read(manifest, Path(run) / MODEL_FOLDER, trusted)
     except NotImported as error:
         raise NotImported(f"{run}: {error}") from None
     except (OSError, KeyError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
         raise InputError(f"{run}: the run folder is damaged: {' '.join(str(error).split()):.300}") from None
-    (model if isinstance(model, Policy) else model.backbone).place(precision, device)
+    # Frozen first, a policy's matrices are rounded once, and not again for every token.
+    (model.requires_grad_(False) if isinstance(model, Policy) else model.backbone).place(precision, device)
     return model.requires_grad_(False).eval()

@@ -1,4 +1,4 @@
-"""Attention over a packed row in tiles, skipping the keys that a tile of queries cannot see."""
+"""Attention over a packed row, skipping the keys that a query cannot see: in tiles, or by FlashAttention."""
 
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from hetrlhf.runtime.packing import ALIGNMENT
+from hetrlhf.runtime import flash
+from hetrlhf.runtime.packing import ALIGNMENT, Pack
 
 NAME = "hetrlhf_tiles"
-_CPU_TILE = 128
+_CPU_TILE, _GPU_TILE = 128, 512
 _LONGEST_BY_MATMUL = 1536
 
 
@@ -19,36 +20,50 @@ class Tile(NamedTuple):
     mask: Tensor  # [queries, keys], additive
 
 
-class Tiling:
-    """One mask's tiles, worked out once for all layers."""
+class Layout:
+    """What each token of a pack sees, in the form that a kernel wants, worked out once for all layers.
 
-    def __init__(self, visible: Tensor, mask: Tensor, read: Tensor | None, top_layer: nn.Module) -> None:
-        self.visible, self.mask, self.read = visible, mask[0, 0], read
+    `read` [n], if given, lists the only positions whose output of `top_layer` matters.
+    """
+
+    def __init__(
+        self, pack: Pack, window: int | None, dtype: torch.dtype, read: Tensor | None, top_layer: nn.Module
+    ) -> None:
+        self.pack, self.window, self.dtype, self.read = pack, window, dtype, read
+        self.device = next(top_layer.parameters()).device
         self.top_modules = set(top_layer.modules())
+
+    def carrier(self) -> Tensor:
+        """Stands in for the mask, and takes this layout through the model to `tiled_attention`."""
+        length = self.pack.shape[1]
+        empty = torch.zeros((), dtype=self.dtype, device=self.device).expand(1, 1, length, length)
+        empty.layout_of_pack = self  # type: ignore[attr-defined]
+        return empty
+
+    @cached_property
+    def visible(self) -> Tensor:
+        """[length, length] bytes, since torch's boolean kernels are not vectorised on a CPU."""
+        return self.pack.visibility(self.window).view(torch.uint8)
+
+    @cached_property
+    def mask(self) -> Tensor:
+        """[length, length], additive, as any attention backend takes it."""
+        return self.visible.to(self.device).to(self.dtype).sub_(1).mul_(torch.finfo(self.dtype).max)
 
     @cached_property
     def tiles(self) -> list[Tile]:
-        length = len(self.visible)
-        size = _CPU_TILE if self.mask.device.type == "cpu" else length
+        length, size = len(self.visible), _CPU_TILE if self.device.type == "cpu" else _GPU_TILE
         tiles = []
         for start in range(0, length, size):
             queries = slice(start, min(start + size, length))
-            first = int(self.visible[queries].view(torch.uint8).amax(0).argmax()) // ALIGNMENT * ALIGNMENT
+            first = int(self.visible[queries].amax(0).argmax()) // ALIGNMENT * ALIGNMENT
             keys = slice(first, queries.stop)
             tiles.append(Tile(keys, self.mask[queries, keys].contiguous()))
         return tiles
 
-
-def block_mask(visible: Tensor, dtype: torch.dtype, read: Tensor | None, top_layer: nn.Module) -> Tensor:
-    """An additive [1, 1, length, length] mask that any attention backend takes, carrying its tiling.
-
-    `read` [n], if given, lists the only positions whose output of `top_layer` matters.
-    """
-    device = next(top_layer.parameters()).device
-    # By arithmetic on bytes, since torch's boolean kernels are not vectorised on a CPU.
-    mask = visible.view(torch.uint8).to(device, dtype).sub_(1).mul_(torch.finfo(dtype).max)[None, None]
-    mask.tiling = Tiling(visible, mask.detach(), read, top_layer)  # type: ignore[attr-defined]
-    return mask
+    @cached_property
+    def sequences(self) -> flash.Sequences:
+        return flash.Sequences.of(self.pack, self.window, self.device)
 
 
 def tiled_attention(
@@ -63,17 +78,20 @@ def tiled_attention(
     """transformers' attention interface: [1, heads, length, d] -> [1, length, heads, d]."""
     if any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias")):
         raise NotImplementedError("tiled attention has no soft cap, sinks or position bias")
-    tiling: Tiling = attention_mask.tiling  # type: ignore[attr-defined]
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    dtype = tiling.mask.dtype
-    query, key, value = query[0].to(dtype), key[0].to(dtype), value[0].to(dtype)
-    if tiling.read is not None and module in tiling.top_modules:
-        read = _attend(query[:, tiling.read], key, value, tiling.mask[tiling.read], scale)
-        return read.new_zeros(query.shape[1], *read.shape[1:]).index_copy(0, tiling.read, read)[None], None
-    queries = query.split([len(tile.mask) for tile in tiling.tiles], dim=1)
+    layout: Layout = attention_mask.layout_of_pack  # type: ignore[attr-defined]
+    width = query.shape[-1]
+    scale = width**-0.5 if scaling is None else scaling
+    query, key, value = (part.squeeze(0).to(layout.dtype) for part in (query, key, value))
+    if value.shape[-1] == width and flash.is_exact(layout.device, layout.dtype, width):
+        query, key, value = (part.transpose(0, 1) for part in (query, key, value))
+        return layout.sequences.attend(query, key, value, scale)[None], None
+    if layout.read is not None and module in layout.top_modules:
+        read = _attend(query[:, layout.read], key, value, layout.mask[layout.read], scale)
+        return read.new_zeros(query.shape[1], *read.shape[1:]).index_copy(0, layout.read, read)[None], None
+    queries = query.split([len(tile.mask) for tile in layout.tiles], dim=1)
     outputs = [
         _attend(part, key[:, tile.keys], value[:, tile.keys], tile.mask, scale)
-        for part, tile in zip(queries, tiling.tiles, strict=True)
+        for part, tile in zip(queries, layout.tiles, strict=True)
     ]
     return torch.cat(outputs)[None], None
 

@@ -18,11 +18,24 @@ logger = logging.getLogger(__name__)
 
 _MAPPED_BYTES = 256 * 2**20  # mapped pages count as resident memory, so the mapping is bounded
 _MOST_RESERVED_BYTES = 10e9  # the last twentieth of a disk is left to the run, up to this much
+_WORDS = 1021  # a prime, so that no row of a matrix lines up with a row of its fingerprint
 _TURN = threading.Lock()  # SQLite waits for a busy file by sleeping, which leaves a core idle
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     return memoryview(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+
+
+def fingerprint(weight: Tensor) -> bytes:
+    """The same on any device. Rows and columns of its bits are summed there, so that little leaves a GPU."""
+    raw = weight.detach().contiguous().view(-1).view(torch.uint8)
+    whole = len(raw) - len(raw) % (8 * _WORDS)
+    words = raw[:whole].clone() if raw.storage_offset() % 8 else raw[:whole]
+    table = words.view(torch.int64).view(-1, _WORDS)
+    digest = xxhash.xxh3_128(raw_bytes(raw[whole:]))
+    for sums in (table.sum(0), table.sum(1)) if whole else ():
+        digest.update(raw_bytes(sums))
+    return digest.digest()
 
 
 class StateCache:

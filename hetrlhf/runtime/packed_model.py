@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hetrlhf.runtime import pretrained, private, verify, workers
-from hetrlhf.runtime.cache import StateCache, raw_bytes
+from hetrlhf.runtime.cache import StateCache, fingerprint
 from hetrlhf.runtime.config import Precision, RuntimeConfig
+from hetrlhf.runtime.devices import chosen_device
 from hetrlhf.runtime.packing import Pack, make_packs
 from hetrlhf.runtime.passes import Passes, Shortcuts
 from hetrlhf.runtime.tokens import TextEncoder, Tokens
@@ -50,6 +51,7 @@ class PackedModel(nn.Module):
         self.passes = Passes(model.base_model)
         self.width: int = getattr(model.config, "word_embed_proj_dim", model.config.hidden_size)
         """Of the final states, which OPT projects."""
+        self._latest_trunk: tuple[Pack, Tensor] | None = None  # a reference's pass follows its policy's
         self._faithful: dict[torch.dtype, torch.dtype] = {torch.float32: torch.float32}
 
     def _arrange(self, causal: bool, thinned: bool, adapters: int = 1) -> None:
@@ -107,10 +109,11 @@ class PackedModel(nn.Module):
             if pretrained.is_matmul(module) and not pretrained.is_trained(module):
                 module.to(dtype)
         self.__dict__.pop("cache", None)
+        self._latest_trunk = None
 
     def place(self, precision: Precision | None, device: str | None = None) -> Self:
         """Get ready to run outside a Trainer: by default on a GPU if there is one, in the fastest dtype."""
-        place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        place = chosen_device(device)
         dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16, None: fastest_dtype(place)}
         return self.compute_in(dtypes[precision]).to(place)
 
@@ -142,7 +145,7 @@ class PackedModel(nn.Module):
         how = (stored, self.passes.dtype, self.passes.response_segment)
         digest = xxhash.xxh3_128(repr((how, private.architecture(self.model.config), versions)).encode())
         for weight in weights:
-            digest.update(raw_bytes(weight))
+            digest.update(fingerprint(weight))
         return StateCache(digest.hexdigest(), dtype, self.config.cache_gb * 1e9)
 
     def _packs(self, items: Iterable[Tokens]) -> list[Pack]:
@@ -172,6 +175,8 @@ class PackedModel(nn.Module):
         """The frozen layers' output: [positions, width]. Stored states win, so every reader gets the same."""
         if not self.shortcuts.resumed:
             return None
+        if (latest := self._latest_trunk) and latest[0] == pack and latest[1].device == self.model.device:
+            return latest[1]
         found = self.cache.get(pack.segments) if self.cache else {}
         span_of = dict(zip(pack.segments, pack.spans, strict=True))
         if missing := [segment for segment in span_of if segment not in found]:
@@ -184,4 +189,5 @@ class PackedModel(nn.Module):
         for segment, span in zip(pack.segments, pack.spans, strict=True):
             if segment in found:
                 states[span] = found[segment].view(-1, states.shape[1])
+        self._latest_trunk = None if states.is_inference() else (pack, states)
         return states

@@ -56,6 +56,15 @@ class Pack:
         return [slice(at, at + n) for at, n in zip(accumulate(strides, initial=0), lengths, strict=False)]
 
     @cached_property
+    def context_spans(self) -> list[slice]:
+        """Where the prompt that each segment attends to lies; empty for a segment that has none."""
+        spans, prompt = [], slice(0, 0)
+        for segment, span in zip(self.segments, self.spans, strict=True):
+            spans.append(prompt if segment.context else slice(0, 0))
+            prompt = prompt if segment.context else span
+        return spans
+
+    @cached_property
     def response_spans(self) -> list[slice]:
         """Where each item's response lies among the flattened positions."""
         span_of = dict(zip(self.segments, self.spans, strict=True))
@@ -83,16 +92,18 @@ class Pack:
         """[rows, length]: 1 at tokens and 0 at padding."""
         return self._filled([1] * len(self.segments))
 
-    def visibility(self) -> Tensor:
-        """[length, length] bool, for a packed row: a token sees its own segment's past, and its prompt."""
+    def visibility(self, window: int | None = None) -> Tensor:
+        """[length, length] bool, for a packed row: a token sees its own segment's past, and its prompt.
+
+        With a sliding `window`, it sees only that many tokens, itself included.
+        """
         visible = np.eye(self.shape[1], dtype=bool)
-        prompt = slice(0, 0)
-        for segment, span in zip(self.segments, self.spans, strict=True):
+        for context, span in zip(self.context_spans, self.spans, strict=True):
             visible[span, span] = np.tri(span.stop - span.start, dtype=bool)
-            if segment.context:
-                visible[span, prompt] = True
-            else:
-                prompt = span
+            visible[span, context] = True
+        if window:
+            positions = self.position_ids().numpy()
+            visible &= positions.T - positions < window
         return torch.from_numpy(visible)
 
     def _filled(self, values: list) -> Tensor:

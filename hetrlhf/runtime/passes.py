@@ -131,17 +131,14 @@ class Passes:
         device = self.model.device
         inputs: dict[str, Any] = {"input_ids": pack.input_ids().to(device)}
         if pack.packed:
-            positions = pack.position_ids()
-            inputs |= {
-                "position_ids": positions.to(device),
-                "attention_mask": self._masks(pack, positions, route.read),
-            }
+            if shortcuts.tiled and not route.backend:
+                route = route._replace(backend=attention.NAME)
+            inputs["position_ids"] = pack.position_ids().to(device)
+            inputs["attention_mask"] = self._masks(pack, route)
         else:
             inputs["attention_mask"] = pack.padding_mask().to(device)
             if self.response_segment:
                 inputs["token_type_ids"] = pack.segment_ids(self.response_segment).to(device)
-        if pack.packed and shortcuts.tiled and not route.backend:
-            route = route._replace(backend=attention.NAME)
         with nullcontext() if self.gate else fast_products(device, self.dtype):
             return self._gated(route, inputs | options)
 
@@ -191,15 +188,15 @@ class Passes:
             checkpoint, layer.forward, use_reentrant=False, context_fn=lambda: (nullcontext(), as_it_ran())
         )
 
-    def _masks(self, pack: Pack, positions: Tensor, read: Tensor | None) -> Any:
+    def _masks(self, pack: Pack, route: _Route) -> Any:
         """A model takes a ready-made mask as it is, so its sliding window has to be drawn in here."""
-        window = getattr(self.model.config, "sliding_window", None) or 0
+        window = getattr(self.model.config, "sliding_window", None)
         layer_types = set(getattr(self.model.config, "layer_types", None) or ())
-        visible = pack.visibility()
         masks = {}
         for kind in layer_types or {"sliding_attention" if window else "full_attention"}:
-            seen = visible & (positions.T - positions < window) if kind == "sliding_attention" else visible
-            masks[kind] = attention.block_mask(seen, self.dtype, read, self.layers[-1])
+            own = window if kind == "sliding_attention" else None
+            layout = attention.Layout(pack, own, self.dtype, route.read, self.layers[-1])
+            masks[kind] = layout.carrier() if route.backend else layout.mask[None, None]
         return masks if len(masks) > 1 else masks.popitem()[1]
 
 

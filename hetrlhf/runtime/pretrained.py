@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import nn
 
 from hetrlhf.errors import InputError
 from hetrlhf.runtime import private
+from hetrlhf.runtime.devices import loading_gpu
 
 _ADAPTER = "member"
 
@@ -39,6 +41,9 @@ def load_pretrained(
                 config=config,
                 revision=revision,
                 dtype=torch.float32,
+                device_map=loading_gpu(
+                    lambda: loader.from_config(deepcopy(config), trust_remote_code=trusted)
+                ),
                 trust_remote_code=trusted,
                 output_loading_info=True,
                 use_kernels=False,  # or a GPU would download code, and swap it in after the start-up check
@@ -206,7 +211,7 @@ def _used_only_by(model: Any, top: list[nn.Module]) -> set[nn.Parameter]:
     with ExitStack() as hooks:
         for module in model.modules():
             hooks.enter_context(module.register_forward_pre_hook(lambda module, _: called.append(module)))
-        model(input_ids=torch.tensor([[5, 6]]))
+        model(input_ids=torch.tensor([[5, 6]], device=model.device))
     first = called.index(top[0])
     below, above = (
         {weight for module in part for weight in module.parameters(recurse=False)}

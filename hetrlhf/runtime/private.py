@@ -34,6 +34,24 @@ def cpu_multiplies_in_bfloat16() -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    starts: tuple[Tensor, Tensor],
+    longest: tuple[int, int],
+    window: int | None,
+    scale: float,
+) -> Tensor:
+    """Causal attention in sequences laid end to end; `starts` and `longest` are the queries', then the keys'.
+
+    The public `varlen_attn` changes its arguments and its kernel from one release of torch to the next.
+    """
+    limits = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+    kernel = torch.ops.aten._flash_attention_forward.default
+    return kernel(query, key, value, *starts, *longest, 0.0, True, False, scale=scale, **limits)[0]
+
+
 def skipped(layer: nn.Module, output: Any) -> AbstractContextManager:
     """Calling `layer` gives `output`. Not even its hooks run, which would gather a sharded layer."""
     return replaced(layer, "_call_impl", lambda *_, **__: output)

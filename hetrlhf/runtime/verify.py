@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from hetrlhf.runtime.devices import exact_float32
 from hetrlhf.runtime.packing import Pack, make_packs
 from hetrlhf.runtime.passes import Passes, Shortcuts
 from hetrlhf.runtime.tokens import Tokens, to_bytes
@@ -19,6 +20,7 @@ _ROW_WINDOWS = ("window_size", "attention_chunk_size")
 
 
 @torch.no_grad()
+@exact_float32()
 def is_causal(passes: Passes) -> bool:
     """Whether a token's state ignores what follows it."""
     pack = Pack([Tokens(b"", to_bytes([5, 6, last])) for last in (7, 8)], packed=False)
@@ -26,6 +28,7 @@ def is_causal(passes: Passes) -> bool:
 
 
 @torch.no_grad()
+@exact_float32()
 def safe_shortcuts(passes: Passes, wanted: Shortcuts, depth: int, causal: bool) -> Shortcuts:
     """The `wanted` shortcuts that are exact in float32; `depth` is the number of frozen layers."""
     if not passes.layers or wanted == Shortcuts():
@@ -77,7 +80,7 @@ def faithful_dtype(passes: Passes, wanted: torch.dtype, longest: int) -> torch.d
 
 def _last_states(passes: Passes, items: list[Tokens], shortcuts: Shortcuts, depth: int) -> Tensor:
     (pack,) = make_packs(items, 1024, True) if shortcuts.packed else [Pack(items, packed=False)]
-    read = torch.tensor([span.stop - 1 for span in pack.response_spans])
+    read = torch.tensor([span.stop - 1 for span in pack.response_spans], device=passes.model.device)
     trunk = passes.trunk(pack, depth, shortcuts) if shortcuts.resumed else None
     return passes.top(pack, shortcuts, read, trunk, depth)
 

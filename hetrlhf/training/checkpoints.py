@@ -8,7 +8,7 @@ from lightning import LightningModule
 
 from hetrlhf.errors import InputError
 from hetrlhf.runs.manifest import FORMAT_VERSION
-from hetrlhf.runtime.cache import raw_bytes
+from hetrlhf.runtime.cache import fingerprint
 from hetrlhf.runtime.packed_model import PackedModel
 from hetrlhf.runtime.sharding import local
 from hetrlhf.training.ranks import from_all_ranks
@@ -39,7 +39,7 @@ def backbone_digests(backbone: PackedModel) -> dict[str, str]:
     weights, tokenizer = xxhash.xxh3_128(), backbone.text.tokenizer
     for name, weight in sorted(backbone.model.named_parameters()):
         if ".lora_" not in name:
-            weights.update(raw_bytes(weight))
+            weights.update(fingerprint(weight))
     tokens = repr((sorted(tokenizer.get_vocab().items()), tokenizer.chat_template))
     settings = {
         f"{_SETTINGS} ({name})": repr(value)

@@ -8,6 +8,7 @@ import transformers
 from torch import Tensor, nn
 
 from hetrlhf.runtime.attention import tiled_attention
+from hetrlhf.runtime.devices import exact_float32
 from hetrlhf.runtime.packing import ALIGNMENT, Pack, make_packs
 from hetrlhf.runtime.passes import Passes, Shortcuts
 from hetrlhf.runtime.tokens import Tokens, count, to_bytes, to_ids
@@ -162,6 +163,7 @@ transformers.AttentionInterface.register(_STEPPING, _stepping)
 
 
 @torch.no_grad()
+@exact_float32()
 def exact_decoders(passes: Passes, shortcuts: Shortcuts) -> list[type[Decoder]]:
     """Those that give the plain pass's states on this model in float32, fastest first."""
 

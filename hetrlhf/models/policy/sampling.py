@@ -16,11 +16,14 @@ from hetrlhf.models.policy.decoders import SharedPromptDecoder
 from hetrlhf.models.policy.model import Policy
 from hetrlhf.models.policy.vocabulary import logits_of
 from hetrlhf.runtime import workers
+from hetrlhf.runtime.devices import free_bytes
 from hetrlhf.runtime.passes import Passes
 from hetrlhf.runtime.tokens import Tokens, count, to_bytes
 
 _ENOUGH_ROWS, _MOST_ROWS = 64, 256
 _MOST_CACHED_TOKENS = 32_768
+_MOST_ROWS_ON_GPU = 2048
+_STEPS_A_LOOK = 8  # on a GPU, where looking for finished rows makes the host wait
 _ROWS = 8  # finished rows leave in eights, since CPU kernels are compiled for each shape
 
 
@@ -52,11 +55,8 @@ def sample(
     """Each prompt's random numbers come from its own seed, so its batch or rank does not change them."""
     openings = policy.text.openings(prompts, new_tokens)
     drawing = _Drawing(policy, member, policy.temperature if temperature is None else temperature, new_tokens)
-    passes, rows = policy.side(member)[1], _MOST_ROWS
-    # Two batches on cores of their own beat one on all, once each has rows enough to pay for the weights.
-    if workers.available(passes):
-        rows = min(max(-(-len(prompts) // 2) * samples, _ENOUGH_ROWS), _MOST_ROWS)
-    batches = list(_batches([opening.prompt for opening in openings], seeds, samples, new_tokens, rows))
+    passes, texts = policy.side(member)[1], [opening.prompt for opening in openings]
+    batches = list(_batches(texts, seeds, samples, new_tokens, *drawing.room(passes, texts, samples)))
     if workers.available(passes) and len(batches) > 1:
         drawn = workers.side_by_side(passes, drawing.draw, batches)
     else:
@@ -86,13 +86,18 @@ class _Batch:
 
 
 def _batches(
-    prompts: list[bytes], seeds: Sequence[Sequence[int]], samples: int, new_tokens: int, rows: int
+    prompts: list[bytes],
+    seeds: Sequence[Sequence[int]],
+    samples: int,
+    new_tokens: int,
+    rows: int,
+    tokens: int,
 ) -> Iterator[_Batch]:
     """Prompts of like length together, within a bound on rows and on cached tokens."""
     order = np.argsort([-count(prompt) for prompt in prompts], kind="stable")
-    each = max(min(samples, rows, _MOST_CACHED_TOKENS // new_tokens), 1)
+    each = max(min(samples, rows, tokens // new_tokens), 1)
     while len(order):
-        fit = min(rows // each, _MOST_CACHED_TOKENS // (count(prompts[int(order[0])]) + each * new_tokens))
+        fit = min(rows // each, tokens // (count(prompts[int(order[0])]) + each * new_tokens))
         indices, order = np.split(order, [max(fit, 1)])
         places = indices.tolist()
         for first in range(0, samples, each):
@@ -107,33 +112,52 @@ class _Drawing:
     temperature: float
     new_tokens: int
 
+    def room(self, passes: Passes, prompts: list[bytes], samples: int) -> tuple[int, int]:
+        """The most rows in a batch, and the most tokens whose keys it stores."""
+        # Two batches on cores of their own beat one on all, once each has rows enough to pay for the weights.
+        if workers.available(passes):
+            return min(max(-(-len(prompts) // 2) * samples, _ENOUGH_ROWS), _MOST_ROWS), _MOST_CACHED_TOKENS
+        device, config = passes.model.device, passes.model.config
+        if device.type == "cpu" or self._decoder_kind(prompts) is not SharedPromptDecoder:
+            return _MOST_ROWS, _MOST_CACHED_TOKENS
+        heads = config.num_attention_heads
+        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        numbers = 2 * len(passes.layers) * (getattr(config, "num_key_value_heads", None) or heads) * width
+        # A quarter of the memory, since logits and the keys' growth need room too.
+        return _MOST_ROWS_ON_GPU, max(free_bytes(device) // (4 * numbers * passes.dtype.itemsize), 1)
+
     def draw(self, passes: Passes, batch: _Batch) -> list[bytes]:
         policy, samples, device = self.policy, len(batch.samples), passes.model.device
         policy.select(passes, self.member)
-        decoder = self._decoder_kind(batch)(passes, batch.prompts, samples)
+        decoder = self._decoder_kind(batch.prompts)(passes, batch.prompts, samples)
         shape = (batch.samples.stop, self.new_tokens)
         drawn = [np.random.default_rng(seed).random(shape)[batch.samples.start :] for seed in batch.seeds]
         uniforms = torch.from_numpy(np.concatenate(drawn)).to(device)
-        stops = torch.tensor(policy.text.stops, device=device)
+        stops = torch.tensor(policy.text.stops, dtype=torch.long, device=device)
         tokens = torch.zeros(uniforms.shape, dtype=torch.long, device=device)
         lengths = torch.zeros(len(tokens), dtype=torch.long, device=device)
         rows, going = torch.arange(len(tokens), device=device), torch.ones_like(lengths, dtype=torch.bool)
         states = decoder.start(policy.shortcuts, policy.pass_tokens).repeat_interleave(samples, 0)
+        finite, between_looks = states.isfinite().all(), 1 if device.type == "cpu" else _STEPS_A_LOOK
         for step in range(self.new_tokens):
-            if not states.isfinite().all():
-                raise InputError("the policy's output is not finite; train it with a lower learning rate")
+            finite &= states.isfinite().all()
             logits = logits_of(policy.side(self.member)[0], passes, states)
-            tokens[rows, step] = sample_tokens(logits, uniforms[rows, step], self.temperature)
+            # Until it is noticed, output that is not finite gives token 0, since any other might not exist.
+            tokens[rows, step] = sample_tokens(logits, uniforms[rows, step], self.temperature) * finite
             lengths += going
-            going &= ~torch.isin(tokens[:, step], stops)
-            if step + 1 == self.new_tokens or not going.any():
-                break
-            kept = -(-int(going.sum()) // _ROWS) * _ROWS
-            rows = rows[(~going[rows]).argsort(stable=True)[:kept].sort().values]
+            going &= (tokens[:, step, None] != stops).all(1)
+            if (last := step + 1 == self.new_tokens) or (step + 1) % between_looks == 0:
+                sound, unfinished = torch.stack([finite, going.sum()]).tolist()
+                if not sound:
+                    raise InputError("the policy's output is not finite; train it with a lower learning rate")
+                if last or not unfinished:
+                    break
+                kept = -(-unfinished // _ROWS) * _ROWS
+                rows = rows[(~going[rows]).argsort(stable=True)[:kept].sort().values]
             states = decoder.advance(rows, tokens[rows, step])
         return [to_bytes(own[:length]) for own, length in zip(tokens.tolist(), lengths.tolist(), strict=True)]
 
-    def _decoder_kind(self, batch: _Batch) -> type:
+    def _decoder_kind(self, prompts: list[bytes]) -> type:
         window = getattr(self.policy.model.config, "sliding_window", None)
-        slides = window and count(batch.prompts[0]) + self.new_tokens > window
+        slides = window and max(map(count, prompts), default=0) + self.new_tokens > window
         return next(kind for kind in self.policy.decoders if not (slides and kind is SharedPromptDecoder))

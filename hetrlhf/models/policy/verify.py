@@ -8,6 +8,7 @@ import torch
 from hetrlhf.errors import InputError
 from hetrlhf.models.policy.vocabulary import logits_of
 from hetrlhf.runtime import verify
+from hetrlhf.runtime.devices import exact_float32
 from hetrlhf.runtime.passes import Passes
 
 logger = logging.getLogger(__name__)
@@ -21,8 +22,9 @@ _PROBE = (
 
 
 @torch.no_grad()
+@exact_float32()
 def require_plain_language_model(model: Any, passes: Passes, name: str) -> None:
-    ids = torch.tensor([[5, 6, 7]])
+    ids = torch.tensor([[5, 6, 7]], device=model.device)
     logits = logits_of(model, passes, passes.run(input_ids=ids)[0])
     if not verify.is_causal(passes) or not verify.agree(logits, model(input_ids=ids).logits[0]):
         raise InputError(

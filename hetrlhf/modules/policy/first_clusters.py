@@ -16,7 +16,8 @@ def clusters_by_words(bank: TokenBank, feedback: Feedback, count: int, seed: int
     """Each training annotator's cluster as `compare` would find it, on responses' mean token embeddings."""
     records = feedback.part(TRAIN)
     embed = bank.backbone.model.get_input_embeddings()
-    features = [embed(torch.tensor(to_ids(item.response))).mean(0) for item in bank.tokens_of(records)]
+    texts = (torch.tensor(to_ids(item.response)).to(embed.weight.device) for item in bank.tokens_of(records))
+    features = [embed(ids).mean(0).cpu() for ids in texts]
     records = records.compact()
     representation = describe(records, torch.stack(features))
     head = fit_bayesian_head(representation, records, seed=seed)

@@ -1,7 +1,8 @@
-"""Every module and command on a stand-in GPU, against the same on the CPU."""
+"""Every module and command on the GPU or, if there is none, on a stand-in, against the same on the CPU."""
 
 import contextlib
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -15,9 +16,9 @@ from hetrlhf.cli.main import COMMANDS, main
 from hetrlhf.runtime.pretrained import load_pretrained
 from tests import tiny
 from tests.modules import cases
-from tests.stand_in_gpu import CUDA, stand_in_gpu
+from tests.stand_in_gpu import CUDA, some_gpu, stand_in_gpu
 
-pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real GPU")
+needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real GPU")
 
 ON_CUDA = {"trainer.accelerator": "cuda"}
 SAMPLING = "--max_new_tokens 4 --precision fp32"
@@ -61,11 +62,12 @@ def inputs(tmp_path_factory):
 @contextlib.contextmanager
 def gpu_with_own_cache(folder):
     """Or it would read what the CPU has computed."""
-    with pytest.MonkeyPatch.context() as patch, stand_in_gpu() as gpu:
+    with pytest.MonkeyPatch.context() as patch, some_gpu() as gpu:
         patch.setenv("HETRLHF_CACHE", str(folder / "cache"))
         yield gpu
 
 
+@needs_no_gpu
 def test_the_stand_in_keeps_cuda_s_rules():
     with stand_in_gpu():
         layer, plain = torch.nn.Linear(2, 1).to("cuda"), torch.ones(3, 2)
@@ -84,6 +86,7 @@ def test_the_stand_in_keeps_cuda_s_rules():
             (moved + 1).numpy()
 
 
+@needs_no_gpu
 @pytest.mark.parametrize("language_head", [False, True])
 def test_a_loaded_model_asks_the_hub_for_no_kernels(tiny_model, language_head):
     folder = tiny_model(language_head=True)
@@ -123,15 +126,17 @@ def test_the_defaults_pick_the_gpu_and_bfloat16(inputs, tmp_path, case):
     defaults = dict.fromkeys(("trainer.accelerator", "trainer.precision", "model.estimator"))
     defaults |= {"trainer.max_steps": 2, "model.backbone.activation_checkpointing": True}
     with gpu_with_own_cache(tmp_path) as gpu:
-        metrics = cases.fit(inputs, case, tmp_path / "run", settings=defaults).metrics
-    assert gpu.operations and metrics["steps"] == 2
+        result = cases.fit(inputs, case, tmp_path / "run", settings=defaults)
+        assert getattr(result.model, "backbone", result.model).model.device == CUDA
+    assert gpu.operations and result.metrics["steps"] == 2
     assert "precision: bf16-mixed" in (tmp_path / "run/config.yaml").read_text()
 
 
 @pytest.mark.parametrize("name", COMMAND_LINES)
 def test_a_command_gives_what_it_gives_on_the_cpu(inputs, tmp_path, name):
     arguments = [word.format(inputs) for word in COMMAND_LINES[name].split()]
-    assert main([*arguments, "--out", str(tmp_path / "cpu")]) == 0
+    with mock.patch.object(torch.cuda, "is_available", lambda: False):
+        assert main([*arguments, "--out", str(tmp_path / "cpu")]) == 0
     with gpu_with_own_cache(tmp_path) as gpu:
         assert main([*arguments, "--out", str(tmp_path / "gpu")]) == 0
     assert bool(gpu.operations) == (name not in ("pool", "export"))
