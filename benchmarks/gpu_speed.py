@@ -39,7 +39,7 @@ from hetrlhf.api.training_run import staying_on_device
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.models.backbone import Backbone, BackboneConfig
 from hetrlhf.models.policy.sampling import sample
-from hetrlhf.runtime.devices import chosen_device, loading_onto
+from hetrlhf.runtime.devices import chosen_device, working_on
 
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 SHAPES = {
@@ -160,7 +160,7 @@ def stock_scoring(task: Task, folder: Path, at_once: int) -> float:
 
 
 def our_scoring(task: Task, folder: Path) -> float:
-    with loading_onto(DEVICE):
+    with working_on(DEVICE):
         backbone = Backbone(BackboneConfig(task.model, FROZEN, max_length=MAX_LENGTH)).place("bf16").freeze()
     started = now()
     backbone.represent(read_feedback(task.rows))

@@ -109,8 +109,10 @@ def _sample(texts: list[Any]) -> list[Any]:
 
 def _frozen_backbone(config: BackboneConfig, precision: Precision) -> "Backbone":
     from hetrlhf.models.backbone import Backbone
+    from hetrlhf.runtime.devices import chosen_device, working_on
 
-    return Backbone(config).place(precision)
+    with working_on(chosen_device()):
+        return Backbone(config).place(precision)
 
 
 def _best_model(backbone: "Backbone", study: "Study") -> "RewardModel":

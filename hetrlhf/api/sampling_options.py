@@ -54,13 +54,13 @@ def open_policy(
         return _with_options(run, config.template_options)
     from hetrlhf.models.policy import Policy
     from hetrlhf.runs.folder import load
-    from hetrlhf.runtime.devices import chosen_device, loading_onto
+    from hetrlhf.runtime.devices import chosen_device, working_on
 
     if is_run(run):
         policy = load(run, precision)
         policy.skip_caches()
         return _with_options(policy, config.template_options)
-    with loading_onto(chosen_device()):
+    with working_on(chosen_device()):
         return Policy(replace(config, name=str(run), trust_remote_code=trusts_remote_code())).place(precision)
 
 

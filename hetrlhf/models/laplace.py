@@ -1,5 +1,6 @@
 """Laplace's approximation to each member's posterior, under a weak prior. It holds no text and no label."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
@@ -14,9 +15,11 @@ from hetrlhf.feedback.records import PADDING, group_indices
 from hetrlhf.models.newton import MemberLikelihoods
 from hetrlhf.models.pairs import Pairs
 from hetrlhf.models.scorer import Scorer
+from hetrlhf.runtime.devices import working_device
 
 _STORED_FLOATS = 2**22
 _BATCH_FLOATS = 2**19
+_WIDE = 256  # from this many weights on, a GPU solves faster
 
 
 class Observations:
@@ -97,21 +100,27 @@ def _solved(
     seen: Observations, batch: Tensor, records: Tensor, offset: Tensor, start: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Modes [batch, k], and Hessians as eigenvalues [batch, r] and axes [batch, r, k], largest first."""
-    real, start, span = records != PADDING, start.double(), None
+    device = working_device() if start.shape[1] >= _WIDE else start.device
+    real, start, span = records != PADDING, start.double().to(device), None
     at = records[real]
+
+    def rows(pairs: Tensor) -> Tensor:
+        return seen.rows(pairs).to(device).double()
+
     if records.shape[1] < start.shape[1]:  # the mode lies in the span of so few pairs, a smaller problem
-        span, triangle = torch.linalg.qr((seen.rows(records).double() * real[..., None]).mT)
+        span, triangle = torch.linalg.qr((rows(records) * real[..., None].to(device)).mT)
         reduced, start = triangle.mT[real], (start[:, None] @ span)[:, 0]
     likelihoods = MemberLikelihoods(
-        lambda places: seen.rows(at[places]).double() if span is None else reduced[places],
+        lambda places: rows(at[places]) if span is None else reduced[places],
         replace(seen.pairs[at], member=real.nonzero()[:, 0]),
         len(batch),
-        seen.scorer.likelihood,
+        copy.deepcopy(seen.scorer.likelihood).to(device),
         offset[at],
     )
-    precision = seen.ridge[batch, None, None] * torch.eye(start.shape[1])
+    precision = seen.ridge[batch, None, None].to(device) * torch.eye(start.shape[1], device=device)
     modes, hessians = likelihoods.mode(0 * start[0], precision, start)
     values, vectors = (part.flip(-1) for part in torch.linalg.eigh(hessians))
     if span is not None:
         modes, vectors = (span @ modes[..., None])[..., 0], span @ vectors
-    return modes.float(), (values * (values > 1e-9 * values[:, :1])).float(), vectors.mT.float()
+    values = values * (values > 1e-9 * values[:, :1])
+    return modes.float().cpu(), values.float().cpu(), vectors.mT.float().cpu()

@@ -55,7 +55,7 @@ class MemberLikelihoods:
         def laid_out(span: Tensor) -> _Blocks:
             at, rows = slots[span], differences(slots[span])
             columns = (offsets[at], pairs.win[at], pairs.weight[at] * (at >= 0))
-            return _Blocks(owner[span], rows, *(column.to(rows) for column in columns))
+            return _Blocks(owner[span].to(rows.device), rows, *(column.to(rows) for column in columns))
 
         spans = torch.arange(len(owner)).split(max(_HELD_FLOATS // (block * width), 1))
         held = [laid_out(spans[0])] if len(spans) == 1 else None

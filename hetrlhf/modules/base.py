@@ -24,7 +24,7 @@ from hetrlhf.models.reward import RewardModel
 from hetrlhf.modules.optimizer import OptimizerConfig
 from hetrlhf.runs.folder import load, save
 from hetrlhf.runs.manifest import FORMAT_VERSION, source_config
-from hetrlhf.runtime.devices import loading_onto
+from hetrlhf.runtime.devices import working_on
 from hetrlhf.runtime.mapped import mapped_weights
 from hetrlhf.runtime.packed_model import PackedModel
 from hetrlhf.runtime.sharding import gathered
@@ -135,7 +135,7 @@ class FeedbackModule(StepInParts):
             feedback = self.usable(feedback)
             if not self._trained_on:
                 device = strategy.root_device if strategy else self.device
-                with mapped_weights() if isinstance(strategy, ShardedStrategy) else loading_onto(device):
+                with mapped_weights() if isinstance(strategy, ShardedStrategy) else working_on(device):
                     self.load_models(None)
                 self.sources |= checkpoints.backbone_digests(self.backbone)
             feedback, counts = self.screen(feedback, bank := self.make_bank(feedback))

@@ -20,7 +20,7 @@ from hetrlhf.runs.manifest import (
 from hetrlhf.runs.policy import read_policy, write_policy
 from hetrlhf.runs.reward import read_reward, write_reward
 from hetrlhf.runtime.config import Precision
-from hetrlhf.runtime.devices import chosen_device, loading_onto
+from hetrlhf.runtime.devices import chosen_device, working_on
 
 
 def save(model: RewardModel | Policy, run: str | Path) -> None:
@@ -53,7 +53,7 @@ def load(
     checked_backbone(run, trusted)
     read = read_policy if manifest["type"] == "policy" else read_reward
     try:
-        with loading_onto(chosen_device(device)):
+        with working_on(chosen_device(device)):
             model = read(manifest, Path(run) / MODEL_FOLDER, trusted)
     except NotImported as error:
         raise NotImported(f"{run}: {error}") from None

@@ -1,4 +1,4 @@
-"""Which device a model loads onto, and how much room it has there."""
+"""Which device does the work, and how much room it has there."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ from contextvars import ContextVar
 import torch
 from torch import nn
 
-_DESTINATION: ContextVar[torch.device | None] = ContextVar("destination", default=None)
+_WORKING: ContextVar[torch.device | None] = ContextVar("working", default=None)
 
 
 def chosen_device(name: str | None = None) -> torch.device:
@@ -26,22 +26,25 @@ def free_bytes(device: torch.device) -> int:
 
 
 @contextmanager
-def loading_onto(device: torch.device) -> Iterator[None]:
-    """Models made inside this block load straight onto `device`, and take their start-up checks there."""
-    token = _DESTINATION.set(device)
+def working_on(device: torch.device) -> Iterator[None]:
+    """Inside this block, models load onto `device`, and start-up checks and wide solves run there."""
+    token = _WORKING.set(device)
     try:
         yield
     finally:
-        _DESTINATION.reset(token)
+        _WORKING.reset(token)
+
+
+def working_device() -> torch.device:
+    return _WORKING.get() or torch.device("cpu")
 
 
 def loading_gpu(build: Callable[[], nn.Module]) -> torch.device | None:
-    """The GPU of `loading_onto`, if the model that `build` makes fits there twice in float32.
+    """The GPU of `working_on`, if the model that `build` makes fits there twice in float32.
 
     A policy copies itself as its reference. A larger model is rounded on the CPU, and moves afterwards.
     """
-    device = _DESTINATION.get()
-    if device is None or device.type != "cuda":
+    if (device := working_device()).type != "cuda":
         return None
     with torch.device("meta"):
         weights = sum(weight.numel() for weight in build().parameters())

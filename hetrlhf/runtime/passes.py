@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hetrlhf.runtime import attention, pretrained, private
+from hetrlhf.runtime.norms import fuse_norms
 from hetrlhf.runtime.packing import Pack
 from hetrlhf.runtime.products import fast_products
 
@@ -72,6 +73,7 @@ class Passes:
         self.replicas: dict[int, Passes] = {}
         """By thread. They share weights but not modules, which a pass rewires."""
         self._rewrap: Callable[[Tensor], Any] = lambda states: states
+        fuse_norms(model)
         for name, module in model.named_modules():
             if name.rpartition(".")[2] in _FEED_PRODUCTS:
                 module.register_forward_hook(self._rounded)

@@ -55,8 +55,8 @@ def sample(
     """Each prompt's random numbers come from its own seed, so its batch or rank does not change them."""
     openings = policy.text.openings(prompts, new_tokens)
     drawing = _Drawing(policy, member, policy.temperature if temperature is None else temperature, new_tokens)
-    passes, texts = policy.side(member)[1], [opening.prompt for opening in openings]
-    batches = list(_batches(texts, seeds, samples, new_tokens, *drawing.room(passes, texts, samples)))
+    passes, starts = policy.side(member)[1], [opening.prompt for opening in openings]
+    batches = list(_batches(starts, seeds, samples, new_tokens, *drawing.room(passes, starts, samples)))
     if workers.available(passes) and len(batches) > 1:
         drawn = workers.side_by_side(passes, drawing.draw, batches)
     else:

@@ -21,6 +21,7 @@ from hetrlhf.models.reward.soundness import require_sound
 from hetrlhf.modules.base import FeedbackModule, Rows
 from hetrlhf.modules.optimizer import OptimizerConfig, adamw
 from hetrlhf.runs.reward import packed, unpacked
+from hetrlhf.runtime.devices import working_on
 from hetrlhf.training.bank import FeatureBank
 from hetrlhf.training.parts import parts_of_step, with_own_items
 from hetrlhf.training.ranks import over_ranks
@@ -240,7 +241,8 @@ class RewardModule(FeedbackModule):
             }
             self.choice = {"kept": min(losses, key=losses.__getitem__), "validation_log_loss": losses}
             model = models[self.choice["kept"]]
-        model.summarise(representation, training)
+        with working_on(self.device):
+            model.summarise(representation, training)
         return model
 
     def _summed_loss(self, records: Feedback) -> Tensor:
