@@ -21,7 +21,7 @@ _SCRATCH = re.compile(r"(\..*\.[0-9a-f]{8}\.partial)(\.lock)?")
 _OUTPUT_LINES = re.compile(
     r"reward( reward_interval)?( axes)?"
     r"|chosen_reward rejected_reward probability( chosen_interval rejected_interval)?"
-    r"|prompt response_a response_b annotator information"
+    r"|prompt response_a response_b annotator information( \S+_a \S+_b)*"
     r"|prompt responses pooled costs( log_costs)?"
 )
 _RESPONSE_LINES = re.compile(r"prompt response( annotator)?")

@@ -56,16 +56,18 @@ def tokenizer(encoder=False):
     )
 
 
-def build(folder, architecture="llama", seed=0, language_head=False, **settings):
+def build(folder, architecture="llama", seed=0, language_head=False, labels=None, **settings):
+    """With `labels`, a sequence classifier."""
     import torch
     import transformers
 
     ids = {"vocab_size": 600, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
     sizes = _SIZES | ids | {"initializer_range": 0.15} | ARCHITECTURES[architecture] | settings
     torch.manual_seed(seed)
-    (transformers.AutoModelForCausalLM if language_head else transformers.AutoModel).from_config(
-        transformers.AutoConfig.for_model(architecture, **sizes)
-    ).save_pretrained(folder)
+    kind = transformers.AutoModelForCausalLM if language_head else transformers.AutoModel
+    if labels:
+        kind, sizes["num_labels"] = transformers.AutoModelForSequenceClassification, labels
+    kind.from_config(transformers.AutoConfig.for_model(architecture, **sizes)).save_pretrained(folder)
     tokenizer(encoder=architecture == "bert").save_pretrained(folder)
     return folder
 

@@ -17,11 +17,11 @@ from hetrlhf.models.bayesian.fit import Training
 from hetrlhf.models.descent import seeded
 from hetrlhf.models.head import Head, HeadType
 from hetrlhf.models.likelihood import Likelihood
-from hetrlhf.models.representation import Representation
+from hetrlhf.models.representation import EXISTING, Representation
 from hetrlhf.models.reward.soundness import require_sound
 from hetrlhf.models.storable import class_of
 
-MODELS = ("length", "pooled", "noise", "independent", "shared", "clustered", "shuffled")
+MODELS = ("length", EXISTING, "pooled", "noise", "independent", "shared", "clustered", "shuffled")
 Heads = str | Sequence[str | HeadType] | Mapping[str, str | HeadType]
 
 
@@ -67,7 +67,7 @@ class Extras:
         return head
 
     def bayesian(self, training: Training, model: str, steps: int, seed: int) -> BayesianHead:
-        """`model` is one of MODELS, other than clustered."""
+        """`model` is one of MODELS, other than existing and clustered."""
         if model in ("length", "independent"):
             return (length_only if model == "length" else independent)(
                 training, self.likelihood or Likelihood()

@@ -9,6 +9,7 @@ from torch.nn.functional import embedding_bag, normalize
 
 from hetrlhf.feedback.identity import Keys, components, first_alike
 from hetrlhf.feedback.records import ANONYMOUS, Feedback
+from hetrlhf.models.overlap import word_counts
 from hetrlhf.models.pairs import shown_sides
 from hetrlhf.models.representation import Representation
 
@@ -29,9 +30,12 @@ class Design:
         self.who = torch.from_numpy(named.annotator[first])
         self.what = torch.from_numpy(self.prompt[named.prompt][first])
         vectors = representation.features if representation.prompt is None else representation.prompt
+        vectors = vectors[:, representation.layout.embedding]
         item = np.zeros(len(self.prompt), int)
         item[self.prompt[pairs.item_prompt]] = np.arange(len(pairs.responses))
-        topics = normalize(vectors[torch.from_numpy(item)])
+        topics = normalize(
+            vectors[torch.from_numpy(item)] if vectors.shape[1] else word_counts(pairs.prompts)
+        )
         self.peers, self.comparable, others = _similar(topics, self.who, self.what, len(pairs.annotators))
         self.largest_group = self._largest_group(named, others)
         """The share of the named comparisons by the largest set of annotators that peers link."""
@@ -80,6 +84,8 @@ def sides_follow_text(representation: Representation, pairs: Feedback) -> float:
 
 def read_alike(representation: Representation, pairs: Feedback) -> float:
     """The share of comparisons whose two responses the backbone cannot tell apart."""
+    if not representation.layout.hidden:  # scores on a short scale are often equal
+        return 0.0
     first, second = representation.features[pairs.items[:: len(pairs) // _SAMPLED_PAIRS + 1].T]
     return float(((first - second).norm(dim=1) <= 1e-4 * first.norm(dim=1)).float().mean())
 

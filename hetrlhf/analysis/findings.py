@@ -11,6 +11,7 @@ from torch import Tensor
 from hetrlhf.analysis import people
 from hetrlhf.analysis.attributes import Attributes, make_up
 from hetrlhf.analysis.diagnostics import diagnose
+from hetrlhf.analysis.scores import followed_scores
 from hetrlhf.analysis.study import Study
 from hetrlhf.analysis.validation import HeldOut
 from hetrlhf.feedback.records import Feedback
@@ -35,6 +36,9 @@ def findings(study: Study, attributes: Attributes | None = None) -> dict[str, An
             "worst_served": _described(held, people.worst_served(held)[:_PEOPLE]),
             "look_random": _described(held, (at for at in people.look_random(held) if at not in leaning)),
         }
+    clustered = study.clustering.cluster.numpy() if study.clustering else None
+    if scores := followed_scores(study.representation, study.feedback, clustered):
+        found["scores"] = scores
     if study.shared and study.clustering:
         head, cluster = study.clustering.head, study.clustering.cluster
         clusters = head.all_members(study.representation), head.shares, study.feedback

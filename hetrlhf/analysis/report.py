@@ -11,6 +11,7 @@ from hetrlhf.analysis.words import about_finding
 
 MODELS = {
     "length": "nothing but the response's length",
+    "existing": "the backbone's own reward, with nothing learned",
     "pooled": "one reward for everyone",
     "noise": "one reward, followed more or less carefully",
     "independent": "a head each, from own labels alone",

@@ -17,7 +17,7 @@ from hetrlhf.models.bayesian import BayesianHead
 from hetrlhf.models.bayesian.fit import Training
 from hetrlhf.models.clustering import Clustering
 from hetrlhf.models.head import Head
-from hetrlhf.models.representation import Representation
+from hetrlhf.models.representation import EXISTING, Representation
 
 _FEWEST_TO_MEASURE = 30
 # A longer chain is a larger ensemble. Small data gains most from it, and pays least.
@@ -98,6 +98,8 @@ class Study:
 
 def _accuracies(held: HeldOut, also: Iterable[str]) -> dict[str, Any]:
     found: dict[str, Any] = {"comparisons": len(held.pairs), "pooled": float(held.correct("pooled").mean())}
+    if EXISTING in held.predictions:
+        found[EXISTING] = float(held.correct(EXISTING).mean())
     if "shared" in held.predictions:
         found |= {
             "personal": float(held.correct("shared").mean()),
@@ -111,7 +113,7 @@ def measured(held: HeldOut, also: Iterable[str]) -> dict[str, dict[str, Any]]:
     return {
         name: {"accuracy": float(held.correct(name).mean()), "log_loss": float(held.losses(name).mean())}
         | {"over_shared": _gains(held, name, "shared") if "shared" in held.predictions else None}
-        for name in ("pooled", "shared", *also)
+        for name in (EXISTING, "pooled", "shared", *also)
         if name in held.predictions
     }
 

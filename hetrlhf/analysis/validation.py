@@ -20,9 +20,10 @@ from hetrlhf.metrics.comparisons import ComparisonMetrics, correctness, log_loss
 from hetrlhf.models.bayesian import BayesianHead
 from hetrlhf.models.bayesian.fit import Training
 from hetrlhf.models.clustering import Clustering, fit_clusters
+from hetrlhf.models.existing_head import ExistingHead
 from hetrlhf.models.head import POPULATION, Head
 from hetrlhf.models.pairs import Pairs
-from hetrlhf.models.representation import Representation
+from hetrlhf.models.representation import EXISTING, Representation
 
 FOLDS = 5
 MAX_CLUSTERS = 8
@@ -151,6 +152,8 @@ def _fitted(
     each = torch.tensor([*range(len(trained.annotators)), POPULATION])
     for name in ("length", "pooled") if "length" in models else ("pooled",):
         yield name, fitted(name), 0 * each
+    if (column := representation.layout.existing_column) is not None:
+        yield EXISTING, ExistingHead(column), 0 * each
     for name in extras.heads:  # their members are only those with labels
         lookup = torch.full_like(each, POPULATION)
         lookup[torch.from_numpy(present)] = torch.arange(len(present))

@@ -5,8 +5,10 @@ from typing import Any
 from hetrlhf.analysis.reversals import MINORITY
 from hetrlhf.analysis.validation import NEWCOMER_LABELS
 from hetrlhf.analysis.verdict import FEWEST_TO_TEST, MOST_TIMES
+from hetrlhf.models.representation import EXISTING
 
 _MOST_NAMES = 5
+_CLEAR_LEAD = 0.15
 _WORTH_FINDING = f"a dissenting {MINORITY:.0%} of the annotators"
 _CANNOT_TELL = {
     "one_annotator": [
@@ -65,7 +67,11 @@ def in_words(results: dict[str, Any]) -> list[str]:
 def about_finding(results: dict[str, Any]) -> list[str]:
     finding, random = results["finding"], results.get("look_random")
     if finding == "disagree":
-        sentences = ["Your annotators disagree systematically.", *_about_clusters(results)]
+        sentences = [
+            "Your annotators disagree systematically.",
+            *_about_clusters(results),
+            *_about_scores(results),
+        ]
         if not any(own and own.get("gain", {}).get("low", 0) > 0 for own in results["accuracy"].values()):
             sentences.append("How much accuracy a personal model gains is not yet clear.")
     elif finding in ("agree", "noisy"):
@@ -101,6 +107,21 @@ def _about_clusters(results: dict[str, Any]) -> list[str]:
     ]
 
 
+def _about_scores(results: dict[str, Any]) -> list[str]:
+    """For each cluster, the named score that tells its choices best, if any does well."""
+    sentences = []
+    for cluster in range(len(results.get("cluster_sizes", ()))):
+        shares = {name: own["clusters"][cluster] for name, own in results.get("scores", {}).items()}
+        leads = {name: abs(share - 0.5) for name, share in shares.items() if share is not None}
+        if leads and leads[name := max(leads, key=leads.__getitem__)] >= _CLEAR_LEAD:
+            side = "higher" if shares[name] > 0.5 else "lower"
+            score = "existing reward" if name == EXISTING else repr(name)
+            sentences.append(
+                f"Cluster {cluster} chooses the {side} {score} {0.5 + leads[name]:.0%} of the time."
+            )
+    return sentences
+
+
 def _about_accuracy(accuracy: dict[str, Any]) -> list[str]:
     sentences = []
     for name, own in accuracy.items():
@@ -115,6 +136,8 @@ def _about_accuracy(accuracy: dict[str, Any]) -> list[str]:
             sentences.append(
                 f"{_SETTINGS[name]}, a pooled model predicts {own['pooled']:.1%} of held-out comparisons."
             )
+        if own and EXISTING in own:
+            sentences[-1] += f" The existing reward predicts {own[EXISTING]:.1%}."
     if sentences and not accuracy["new_text"]:
         sentences.append(
             "The table has too few texts to measure accuracy on new text, which may be far lower."

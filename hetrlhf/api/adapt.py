@@ -32,7 +32,10 @@ def adapt(
     if out is not None:
         require_unused(out)
     about = require_preferences(run, "adapt")
-    known, feedback = list(about["annotators"]), read_preferences(data, columns, "adapt")
+    known, feedback = (
+        list(about["annotators"]),
+        read_preferences(data, columns, "adapt", about.get("features")),
+    )
     require_findable_annotators(about, feedback)
     feedback = without(feedback, feedback.annotator == ANONYMOUS, "name no annotator")
     old = feedback.annotator_in(known) != ANONYMOUS

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,13 +37,14 @@ def ask(
     annotator = str(annotator).strip()
     if n < 1 or not annotator:
         raise InputError(f"ask needs an annotator's id and at least 1 question, not {annotator!r} and {n}")
-    require_exact_ids([annotator], require_preferences(run, "ask")["annotators"])
-    feedback = read_feedback(data, columns, responses_only=True)
+    about = require_preferences(run, "ask")
+    require_exact_ids([annotator], about["annotators"])
+    feedback = read_feedback(data, columns, features=about.get("features"), responses_only=True)
     require_kind(feedback, ("comparisons", "demonstrations"), "ask")
     import torch
 
     from hetrlhf.models.head import POPULATION
-    from hetrlhf.models.reward.newcomers import belief, open_to_newcomers
+    from hetrlhf.models.reward.newcomers import acquainted, belief, open_to_newcomers
     from hetrlhf.models.reward.questions import candidate_pairs, choose_questions, unanswered
 
     if not len(candidates := candidate_pairs(feedback)):
@@ -55,11 +57,13 @@ def ask(
         raise InputError(f"{feedback.source}: the run has {annotator!r}'s answer to every pair already")
     if len(pairs) < n:
         logger.warning(f"There are only {len(pairs):,} pairs to choose from.")
-    model, prior = open_to_newcomers(model)
+    representation = model.backbone.represent(feedback)
+    offered = replace(feedback.select(0 * candidates[:, 0]), kind="comparisons", items=candidates)
+    offered = replace(offered, values=0 * candidates[:, :1] + 0.5, rows=candidates)
+    model, prior = open_to_newcomers(acquainted(model, representation, offered))
     head, member = model.head, model.annotators.get(annotator, POPULATION)
     if member == POPULATION:
         logger.info(f"{annotator!r} is new to this run, so the questions suit a typical newcomer.")
-    representation = model.backbone.represent(feedback)
     with torch.no_grad():
         scorer, at = head.scorer(representation), (torch.arange(len(representation)), torch.tensor(member))
         to_log_odds = head.likelihood.log_odds(torch.tensor(1.0))
@@ -74,6 +78,11 @@ def ask(
             "response_b": as_written(feedback.responses[second]),
             "annotator": annotator,
             "information": information,
+        }
+        | {
+            f"{name}_{side}": values[item].squeeze().tolist()
+            for name, values in feedback.features.items()
+            for side, item in (("a", first), ("b", second))
         }
         for (first, second), information in zip(asked.tolist(), worth.tolist(), strict=True)
     ]

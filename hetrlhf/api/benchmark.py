@@ -1,15 +1,15 @@
 """`hetrlhf.benchmark`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from hetrlhf.analysis.candidates import Extras, Heads, named_heads
 from hetrlhf.analysis.study import in_settings, measured
-from hetrlhf.api.compare import default_backbone
+from hetrlhf.api.compare import default_backbone, frozen_backbone
 from hetrlhf.api.training_rows import read_preferences
 from hetrlhf.feedback.io.sources import Source
-from hetrlhf.models.backbone import Backbone, BackboneConfig
+from hetrlhf.models.config import BackboneConfig
 
 
 def benchmark(
@@ -19,15 +19,17 @@ def benchmark(
     *,
     seeds: Iterable[int] = (0, 1, 2),
     columns: Mapping[str, str] | None = None,
+    features: str | Sequence[str] | None = None,
 ) -> list[dict[str, Any]]:
     """Some heads against ours, on `compare`'s features and folds: a row for each seed, setting and model.
 
     The settings are `known_text`, `new_text` and `new_people`, where the table has enough of each. A row has
     `accuracy`, `log_loss`, and `over_shared`: the paired gain in each, with its interval and p.
     """
-    feedback, extras = read_preferences(data, columns, "benchmark"), Extras(named_heads(heads))
+    feedback, extras = read_preferences(data, columns, "benchmark", features), Extras(named_heads(heads))
     config = BackboneConfig(str(backbone or default_backbone(feedback)), frozen=1)
-    representation = Backbone(config).place("fp32").represent(feedback)
+    config.require_something_to_read(feedback)
+    representation = frozen_backbone(config, feedback, "fp32").represent(feedback)
     return [
         {"seed": seed, "setting": setting, "model": name, "comparisons": len(held.pairs)} | row
         for seed in seeds

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,8 @@ from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.files import atomic, require_unused, write_json
-from hetrlhf.models.config import BackboneConfig
+from hetrlhf.models.config import NO_BACKBONE, BackboneConfig
+from hetrlhf.runs.manifest import source_config
 from hetrlhf.runtime.config import Pooling
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ def compare(
     seed: int = 0,
     also: "Heads" = (),
     likelihood: "Likelihood | None" = None,
+    features: str | Sequence[str] | None = None,
     template_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Find out whether and how annotators disagree, and return the results.
@@ -55,13 +57,18 @@ def compare(
     table's script. `also` puts further heads on the same folds: lore, pal, vpl or your own classes, in a
     list or by name. `likelihood` replaces Bradley-Terry's in every model. `template_options` are variables
     for the chat template of a causal backbone.
+
+    A reward checkpoint as the `backbone` is the row `existing`, and the other models depart from its score.
+    `features` names the table's own numbers or vectors; with the backbone `none`, no model loads.
     """
     if out is not None:
         require_unused(out)
     if not 0 <= seed < 2**32:
         raise InputError(f"the seed is a whole number from 0 to 2 ** 32 - 1, not {seed}")
     config = BackboneConfig(frozen=1, pooling=pooling, template_options=dict(template_options or {}))
-    feedback = read_preferences(data, columns, "compare")
+    feedback = read_preferences(data, columns, "compare", features)
+    config = replace(config, name=str(backbone or default_backbone(feedback)))
+    config.require_something_to_read(feedback)
     about = None if attributes is None else read_attributes(attributes, feedback.annotators, columns)
     from hetrlhf.analysis.candidates import Extras, named_heads
     from hetrlhf.analysis.findings import findings
@@ -71,9 +78,9 @@ def compare(
     from hetrlhf.runs.folder import save
 
     extras = Extras(named_heads(also), likelihood)
-    backbone = backbone or default_backbone(feedback)
-    logger.info(f"Reading the texts with {backbone}.")
-    encoder = _frozen_backbone(replace(config, name=str(backbone)), precision)
+    if config.name != NO_BACKBONE:
+        logger.info(f"Reading the texts with {config.name}.")
+    encoder = frozen_backbone(config, feedback, precision)
     notes = [*feedback.notes, *(about.notes if about else ())]
     representation = encoder.represent(feedback, notes.append)
     for note in notes:
@@ -81,7 +88,8 @@ def compare(
     study = run_study(
         representation, feedback, seed, encoder.text.unknown_share(_sample(feedback.responses)), extras
     )
-    results = study.results() | {"data": feedback.source, "backbone": str(backbone), "seed": seed}
+    results = study.results() | {"data": feedback.source, "backbone": config.name, "seed": seed}
+    results |= {"features": list(feedback.features)} if feedback.features else {}
     results |= findings(study, about) | {"notes": notes}
     results = {"verdict": in_words(results)} | results
     if out is not None:
@@ -107,12 +115,12 @@ def _sample(texts: list[Any]) -> list[Any]:
     return texts[:: len(texts) // _SAMPLED_TEXTS + 1]
 
 
-def _frozen_backbone(config: BackboneConfig, precision: Precision) -> "Backbone":
-    from hetrlhf.models.backbone import Backbone
+def frozen_backbone(config: BackboneConfig, feedback: Feedback, precision: Precision) -> "Backbone":
+    from hetrlhf.models.backbone import open_backbone
     from hetrlhf.runtime.devices import chosen_device, working_on
 
     with working_on(chosen_device()):
-        return Backbone(config).place(precision)
+        return open_backbone(source_config(config, for_reward=True)).fit_columns(feedback).place(precision)
 
 
 def _best_model(backbone: "Backbone", study: "Study") -> "RewardModel":

@@ -49,7 +49,9 @@ def confidence_set(
 
     about = about_run(run)
     rated = about["member_kind"] == "axis"
-    feedback = read_feedback(data, columns, axes=about["members"] if rated else None)
+    feedback = read_feedback(
+        data, columns, axes=about["members"] if rated else None, features=about.get("features")
+    )
     require_kind(feedback, ["ratings"] if rated else ["comparisons", "rankings"], "this run's confidence set")
     model = open_run(run)
     head, index = model.head, model.member_index(member)

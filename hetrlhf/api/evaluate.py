@@ -17,6 +17,7 @@ from hetrlhf.feedback.rankings import implied_rankings
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import SPLIT_NAMES, Feedback
 from hetrlhf.files import require_output_file, write_json
+from hetrlhf.runs.manifest import require_text_reward
 from hetrlhf.runtime.config import Precision
 
 logger = logging.getLogger(__name__)
@@ -55,6 +56,8 @@ def evaluate(
     else:
         check_sampling(samples, max_new_tokens, None, seed)
         chosen, feedback = _rows_of(read_feedback(data, columns, responses_only=True), split)
+        if reward is not None:
+            require_text_reward(about_run(reward), reward)
         reward_model = None if reward is None else open_run(reward, precision, cached=False)
         from hetrlhf.api.evaluate_policy import policy_metrics
 
@@ -75,7 +78,7 @@ def _of_reward(
 ) -> dict[str, Any]:
     about = about_run(run)
     axes = about["members"] if about["member_kind"] == "axis" else None
-    feedback = read_feedback(data, columns, axes=axes)
+    feedback = read_feedback(data, columns, axes=axes, features=about.get("features"))
     feedback = feedback if axes else implied_rankings(feedback)
     require_kind(
         feedback, ("comparisons", "rankings") + (("ratings",) if axes else ()), "evaluating this run"

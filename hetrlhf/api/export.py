@@ -17,6 +17,8 @@ def export(run: str | Path, out: str | Path, *, member: str | None = None, adapt
     """
     manifest, out = read_manifest(run, expected=None), Path(out)
     require_unused(out)
+    if manifest.get("checkpoint"):
+        raise InputError(f"{run}: it is not a run, and transformers loads it as it is")
     if adapter and manifest["type"] == "reward":
         raise InputError(f"{run}: only a policy exports as an adapter, and this is a reward run")
     from hetrlhf.runs.export_reward import export_reward, require_expressible

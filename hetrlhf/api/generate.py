@@ -16,7 +16,7 @@ from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import ANONYMOUS, as_written, group_indices
 from hetrlhf.files import require_output_file, write_json_lines
-from hetrlhf.runs.manifest import is_run
+from hetrlhf.runs.manifest import is_run, require_text_reward
 
 if TYPE_CHECKING:
     from hetrlhf.models.policy import Policy
@@ -68,6 +68,7 @@ def generate(
     feedback = read_feedback(data, columns, responses_only=True)
     trained = about_run(run, "policy") if not isinstance(run, str | Path) or is_run(run) else None
     judged = None if reward is None else about_run(reward)
+    require_text_reward(judged or {}, reward)
     audience = audience_of(feedback, trained, judged if alpha is None else None, annotator, member)
 
     policy = sampling_options.open_policy(run, precision, template_options=template_options)

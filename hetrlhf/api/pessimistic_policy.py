@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hetrlhf import convex
-from hetrlhf.api.opening import Run, check_alpha_and_level, open_run
+from hetrlhf.api.opening import Run, about_run, check_alpha_and_level, open_run
 from hetrlhf.convex.confidence import ConfidenceSet
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.sources import Source
@@ -56,7 +56,9 @@ def pessimistic_policy(
     if sum(given is not None for given in (member, alpha, confidence)) > 1:
         raise InputError("give only one of member, alpha and confidence")
     check_alpha_and_level(alpha, level)
-    feedback = read_feedback(candidates, columns, responses_only=True)
+    feedback = read_feedback(
+        candidates, columns, features=about_run(run).get("features"), responses_only=True
+    )
     require_kind(feedback, ["demonstrations"], "a pessimistic policy")
     grid = _Grid(group_indices(feedback.prompt))
     base = grid.spread(np.ones(len(feedback)) if reference is None else reference, "reference")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hetrlhf.api.opening import Precision, Run, open_run, require_findable_annotators
+from hetrlhf.api.opening import Precision, Run, about_run, open_run, require_findable_annotators
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.cells import identifier
 from hetrlhf.feedback.read import read_feedback
@@ -15,6 +15,7 @@ from hetrlhf.models.head import POPULATION
 from hetrlhf.models.members import require_exact_ids
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.models.reward.objective import Rule
+from hetrlhf.runs.manifest import require_text_reward
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ def reward_function(
     """
     if member is not None and alpha is not None:
         raise InputError("give a member or an alpha, not both")
+    require_text_reward(about_run(run), run)
     return RewardFunction(open_run(run, precision, cached=False), member, alpha)
 
 

@@ -41,7 +41,7 @@ def score(
     require_output_file(out, data)
     opening.check_alpha_and_level(alpha, interval)
     about = opening.about_run(run)
-    feedback = read_feedback(data, columns, responses_only=True)
+    feedback = read_feedback(data, columns, features=about.get("features"), responses_only=True)
     require_kind(feedback, ("comparisons", "demonstrations"), "score")
     if alpha is None:
         opening.require_findable_annotators(about, feedback)

@@ -1,6 +1,6 @@
 """The records that `compare` and `adapt` may learn from."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -11,12 +11,14 @@ from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import PADDING, TEST, Feedback
 
 
-def read_preferences(data: Source, columns: Mapping[str, str] | None, purpose: str) -> Feedback:
+def read_preferences(
+    data: Source, columns: Mapping[str, str] | None, purpose: str, features: Iterable[str] | None = None
+) -> Feedback:
     """Comparisons or rankings, less test rows and records that compare nothing; its notes count both.
 
     Ratings give the rankings that they imply.
     """
-    feedback = read_feedback(data, columns)
+    feedback = read_feedback(data, columns, features=features)
     require_kind(feedback, ("comparisons", "rankings", "ratings"), purpose)
     feedback = implied_rankings(without(feedback, feedback.split == TEST, "are test rows, which never train"))
     alike = ((feedback.items == feedback.items[:, :1]) | (feedback.items == PADDING)).all(axis=1)

@@ -8,7 +8,9 @@ from typing import Any
 import yaml
 
 
-def add_run_and_data(parser: argparse.ArgumentParser, data_help: str, run_help: str = "a run folder") -> None:
+def add_run_and_data(
+    parser: argparse.ArgumentParser, data_help: str, run_help: str = "a run folder, or a reward checkpoint"
+) -> None:
     parser.add_argument("run", metavar="RUN", help=run_help)
     parser.add_argument("data", metavar="DATA", help=data_help)
     add_columns(parser)

@@ -42,6 +42,7 @@ class FeedbackDataModule(LightningDataModule):
         balanced: bool = False,
         grouped: bool = True,
         split_seed: int = 0,
+        features: list[str] | None = None,
     ) -> None:
         """
         Args:
@@ -55,6 +56,7 @@ class FeedbackDataModule(LightningDataModule):
             balanced: cut every annotator to the smallest one's count, in training and in validation.
             grouped: keep a prompt's records in one step; false shuffles them one by one.
             split_seed: for splitting and balancing. The order of the steps follows the global seed.
+            features: the table's own numbers or vectors for a reward to read, such as [judge, embedding].
         """
         super().__init__()
         if batch_size < 1 or (top_annotators is not None and top_annotators < 1):
@@ -62,6 +64,7 @@ class FeedbackDataModule(LightningDataModule):
         if not 0 <= validation_share < 1:
             raise InputError(f"data.validation_share must be from 0 to below 1, not {validation_share}")
         self.path, self.columns, self.axes, self.simulation = path, columns, axes, simulation
+        self.features = features
         self.batch_size, self.grouped = batch_size, grouped
         self.validation_share, self.split_seed = validation_share, split_seed
         self.top_annotators, self.balanced = top_annotators, balanced
@@ -82,7 +85,13 @@ class FeedbackDataModule(LightningDataModule):
         """Every row, as read; the argument is `read_feedback`'s."""
         if responses_only not in self._tables:
             if self.path is not None:
-                table = read_feedback(self.path, self.columns, axes=self.axes, responses_only=responses_only)
+                table = read_feedback(
+                    self.path,
+                    self.columns,
+                    axes=self.axes,
+                    features=self.features,
+                    responses_only=responses_only,
+                )
             elif self.simulation is not None:
                 table = simulate(self.simulation).feedback.noting("The annotators are simulated.")
             else:
@@ -167,6 +176,6 @@ def training_digest(feedback: Feedback) -> str:
     training, digest = feedback.part(TRAIN).compact(), xxhash.xxh3_128()
     for text in (*training.prompts, *training.responses, *training.annotators):
         digest.update(repr(text).encode())
-    for column in (training.items, training.annotator, training.values):
+    for column in (training.items, training.annotator, training.values, *training.features.values()):
         digest.update(column.tobytes())
     return digest.hexdigest()

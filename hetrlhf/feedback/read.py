@@ -1,6 +1,6 @@
 """From tables to `Feedback`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -24,7 +24,7 @@ def read_feedback(
     columns: Mapping[str, str] | None = None,
     *,
     axes: Sequence[str] | None = None,
-    features: Sequence[str] | None = None,
+    features: Iterable[str] | None = None,
     responses_only: bool = False,
     skip_bad_rows: bool | None = None,
 ) -> Feedback:
@@ -42,9 +42,9 @@ def read_feedback(
         skip_bad_rows: leave out a rare bad row, and name it. By default this holds unless `responses_only`,
             whose callers answer row by row.
     """
+    features = [name.strip() for name in features.split(",")] if isinstance(features, str) else features
     if isinstance(source, Feedback):
-        if absent := [name for name in features or () if name not in source.features]:
-            raise InputError(f"{source.source} was read without the feature '{absent[0]}'")
+        require_features(source, features or ())
         return source
     rows = Rows([column_name(axis) for axis in axes or ()], Features(features or ()), responses_only)
     tolerance = Tolerance(not responses_only if skip_bad_rows is None else skip_bad_rows)
@@ -83,6 +83,15 @@ def _add_good_rows(rows: Rows, table: Table, columns: Mapping[str, str], toleran
         except InputError:
             tolerance.require_rare()  # a broken line is likelier the cause than what its absence led to
             raise
+
+
+def require_features(feedback: Feedback, names: Iterable[str]) -> None:
+    """`names` may map each to the size that it must have."""
+    for name in names:
+        if name not in feedback.features:
+            raise InputError(f"{feedback.source} was read without the feature '{name}'")
+        if isinstance(names, Mapping) and (size := feedback.features[name].shape[1]) != names[name]:
+            raise InputError(f"{feedback.source}: '{name}' has {size:,} numbers, and needs {names[name]:,}")
 
 
 def require_kind(feedback: Feedback, kinds: Sequence[Kind], purpose: str) -> None:

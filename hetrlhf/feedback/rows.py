@@ -10,7 +10,7 @@ import numpy as np
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.io import cells, dialogues, layouts
 from hetrlhf.feedback.io.features import Features
-from hetrlhf.feedback.io.names import A_OR_B
+from hetrlhf.feedback.io.names import A_OR_B, RESPONSES
 from hetrlhf.feedback.io.tables import Coded, Table, missing_column
 from hetrlhf.feedback.messages import Prompt
 from hetrlhf.feedback.rankings import grouped
@@ -63,6 +63,11 @@ class Rows:
         self.left_out += table.left_out
 
     def _add_rows(self, table: Table) -> None:
+        if self.features.names and table.columns.keys().isdisjoint(RESPONSES):
+            raise InputError(
+                f"{table.name}: features describe responses, and it has no column of those (chosen and "
+                "rejected, response_a and response_b, or response); with no backbone, ids will do for texts"
+            )
         kind, sides = layouts.layout_of(table, self.responses_only)
         variants = [self.features.add(table, side) for side in sides]
         if taken := {column for side in sides for column in self.features.columns(table, side)}:

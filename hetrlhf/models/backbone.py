@@ -2,32 +2,37 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import orjson
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from hetrlhf.errors import InputError
 from hetrlhf.feedback.identity import Keys
 from hetrlhf.feedback.records import Feedback
-from hetrlhf.models.config import BackboneConfig
+from hetrlhf.models.columns import Columns
+from hetrlhf.models.config import NO_BACKBONE, BackboneConfig
 from hetrlhf.models.overlap import word_overlap
-from hetrlhf.models.representation import Representation
+from hetrlhf.models.reading import settled, text_encoder
+from hetrlhf.models.representation import EXISTING, Parts, Representation
 from hetrlhf.runtime import pretrained, verify
 from hetrlhf.runtime.cache import StateCache
-from hetrlhf.runtime.config import TEMPLATE_SETTINGS
+from hetrlhf.runtime.classifier import Classifier
+from hetrlhf.runtime.config import Precision
 from hetrlhf.runtime.packed_model import Job, PackedModel, fastest_dtype
 from hetrlhf.runtime.packing import Pack
-from hetrlhf.runtime.passes import Passes
-from hetrlhf.runtime.sentence_model import SentenceModel, sentence_model
-from hetrlhf.runtime.tokens import ApartEncoder, TextEncoder, Tokens, truncated_records
+from hetrlhf.runtime.passes import Passes, Shortcuts
+from hetrlhf.runtime.tokens import ApartEncoder, NoEncoder, Tokens, truncated_records
 
-__all__ = ["Backbone", "BackboneConfig", "describe", "fastest_dtype"]
+__all__ = ["Backbone", "BackboneConfig", "describe", "fastest_dtype", "open_backbone"]
 
 logger = logging.getLogger(__name__)
 
@@ -51,38 +56,55 @@ def describe(feedback: Feedback, features: Tensor, prompt: Tensor | None = None)
     ).to(features.device)
 
 
+def open_backbone(config: BackboneConfig) -> "Backbone":
+    """The model that `config` names, or none."""
+    return NoBackbone(config) if config.name == NO_BACKBONE else Backbone(config)
+
+
 class Backbone(PackedModel):
-    """The pretrained model under a reward's head."""
+    """The pretrained model under a reward's head.
+
+    An item's features are its pooled states, then a reward checkpoint's own score, then the table's columns.
+    """
 
     config: BackboneConfig
+    parts: Parts
+    classifier: Classifier | None = None
+    columns: Columns | None = None
 
     def __init__(self, config: BackboneConfig) -> None:
-        model, tokenizer = pretrained.load_pretrained(
-            config.name, False, config.trust_remote_code, config.revision, config.tokenizer
+        whole, tokenizer = pretrained.load_pretrained(
+            config.name, False, config.trust_remote_code, config.revision, config.tokenizer, config.keep_head
         )
-        super().__init__(model)
-        causal = verify.is_causal(self.passes)
-        classifies = any(
-            name.endswith("ForSequenceClassification") for name in model.config.architectures or ()
-        )
-        own = (
-            None
-            if config.as_format_1
-            else sentence_model(model.name_or_path, config.revision, config.pooling)
-        )
-        self.config = config = _settled(
-            config, own, causal, classifies, pretrained.longest_input(self.model, tokenizer)
-        )
-        shared: dict[str, Any] = {"cache_gb": config.cache_gb, "prefix": config.prefix}
-        if config.read_prompt == "apart":
-            self.text = ApartEncoder(tokenizer, config.max_length, **shared)
-        else:
-            shared |= {"read_prompt": config.read_prompt, "paired": not config.as_format_1}
-            shared |= {name: getattr(config, name) for name in TEMPLATE_SETTINGS}
-            self.text = TextEncoder(tokenizer, config.max_length, causal=causal, **shared)
+        super().__init__(model := whole.base_model)
+        if whole is not model:
+            try:
+                self.classifier = Classifier(whole)
+            except ValueError as error:
+                logger.warning(f"The trained head of {config.name} is not used: {error}.")
+        kept, causal = self.classifier is not None, verify.is_causal(self.passes)
+        self.config = settled(replace(config, keep_head=kept), model, tokenizer, causal)
+        self.text = text_encoder(self.config, model, tokenizer, causal)
         if getattr(model.config, "type_vocab_size", 0) > self.text.response_segment:
             self.passes.response_segment = self.text.response_segment
-        self._arrange(causal, thinned=config.pooling == "last")
+        self._poolings = [self.config.pooling]
+        if self.classifier and self.classifier.reads != self.config.pooling:
+            self._poolings.append(self.classifier.reads)  # type: ignore[arg-type]
+        self.parts = Parts(self.width, kept)
+        self.width = self.parts.width
+        self._arrange(causal, thinned=self._poolings == ["last"])
+
+    def fit_columns(self, training: Feedback) -> Self:
+        """Read the features that `training` has, from here on. Its items set their scales."""
+        if self.columns is None and training.features:
+            self.use_columns(Columns.fit(training, self.width))
+        return self
+
+    def use_columns(self, columns: Columns) -> None:
+        if self.classifier and EXISTING in columns.sizes:
+            raise InputError(f"'{EXISTING}' is the name of the backbone's own score; rename that feature")
+        self.columns, self.parts = columns, replace(self.parts, columns=columns.sizes)
+        self.width = self.parts.width
 
     def freeze(self) -> Self:
         """Make the whole backbone a fixed representation from here on."""
@@ -92,42 +114,46 @@ class Backbone(PackedModel):
 
     @cached_property
     def cache(self) -> StateCache | None:
-        """A fully frozen backbone stores each item's features."""
+        """A fully frozen backbone stores each item's pooled states."""
         if self.fully_frozen:
-            return self._cache_of(self.config.pooling, self.model.parameters(), torch.float32)
+            stored = " ".join(map(str, self._poolings))
+            return self._cache_of(stored, self.model.parameters(), torch.float32)
         return super().cache
 
+    def save(self, folder: Path) -> None:
+        with self.classifier.on(self.model) if self.classifier else nullcontext(self.model) as model:
+            pretrained.save_pretrained(model, self.text.tokenizer, folder)
+
     def forward(self, items: Sequence[Tokens], progress: bool = False) -> Tensor:
-        """Each item's features: [items, width] float32."""
+        """Each item's features, up to the table's columns: [items, encoded] float32."""
         if not isinstance(self.text, ApartEncoder):
-            return self._features(items, progress)
+            return self.scored(self._states(items, progress))
         pieces = [self.text.pieces(item.response) for item in items]
-        features = self._features([Tokens(b"", piece) for own in pieces for piece in own], progress)
-        if len(features) == len(items):
-            return features
-        shares = features.new_tensor([len(piece) / sum(map(len, own)) for own in pieces for piece in own])
-        lengths = torch.tensor(list(map(len, pieces)), device=features.device)
-        return torch.segment_reduce(features * shares[:, None], "sum", lengths=lengths)
+        states = self._states([Tokens(b"", piece) for own in pieces for piece in own], progress)
+        if len(states) == len(items):
+            return self.scored(states)
+        shares = states.new_tensor([len(piece) / sum(map(len, own)) for own in pieces for piece in own])
+        lengths = torch.tensor(list(map(len, pieces)), device=states.device)
+        return self.scored(torch.segment_reduce(states * shares[:, None], "sum", lengths=lengths))
+
+    def scored(self, states: Tensor) -> Tensor:
+        """Pooled states, and any existing score: [items, poolings * hidden] -> [items, encoded]."""
+        if self.classifier is None:
+            return states
+        hidden = self.parts.hidden
+        return torch.cat([states[:, :hidden], self.classifier(states[:, -hidden:])], dim=1)
 
     def prompt_features(self, items: Sequence[Tokens], progress: bool = False) -> Tensor | None:
         """Of each item's prompt, if it is read apart: [items, width] float32, on the CPU."""
         if not isinstance(self.text, ApartEncoder):
             return None
-        return self._features([Tokens(b"", item.prompt) for item in items], progress).cpu()
+        states = self._states([Tokens(b"", item.prompt) for item in items], progress)
+        return nn.functional.pad(states[:, : self.parts.hidden].cpu(), (0, self.width - self.parts.hidden))
 
-    def _features(self, items: Sequence[Tokens], progress: bool) -> Tensor:
-        device = self.model.device
-        vectors = self.cache if self.fully_frozen else None
-        found: dict[Any, Tensor] = vectors.get({item[:2] for item in items}) if vectors else {}
-        jobs = [Job(pack, self._pooled) for pack in self._packs(i for i in items if i[:2] not in found)]
-        shown = tqdm(jobs, desc="Encoding", unit="pass", delay=1, leave=False, disable=not progress or None)
-        for job, features in zip(shown, self._run(jobs, self.passes), strict=True):
-            computed = {item[:2]: row for item, row in zip(job.pack.items, features, strict=True)}
-            found.update(computed)
-            if vectors:
-                vectors.put(computed)
-        rows = [found[item[:2]].to(device) for item in items]
-        return torch.stack(rows) if rows else torch.zeros(0, self.width, device=device)
+    def described(self, feedback: Feedback, encoded: Tensor, prompt: Tensor | None = None) -> Representation:
+        """`describe`, with the table's columns after what `forward` gave for the items [items, encoded]."""
+        features = torch.cat([encoded, self.columns(feedback)], dim=1) if self.columns else encoded
+        return replace(describe(feedback, features, prompt), parts=self.parts)
 
     @torch.no_grad()
     def represent(self, feedback: Feedback, report: Callable[[str], None] = logger.warning) -> Representation:
@@ -135,39 +161,70 @@ class Backbone(PackedModel):
         tokens = self.text.encode(feedback)
         if cut := truncated_records(feedback, tokens):
             report(f"{cut:,} records have a text cut to {self.text.longest:,} tokens.")
-        return describe(
-            feedback, self(tokens, progress=True).cpu(), self.prompt_features(tokens, progress=True)
-        )
+        encoded = self(tokens, progress=True).cpu()
+        return self.described(feedback, encoded, self.prompt_features(tokens, progress=True))
+
+    def _states(self, items: Sequence[Tokens], progress: bool) -> Tensor:
+        device = self.model.device
+        vectors = self.cache if self.fully_frozen else None
+        found: dict[Any, Tensor] = vectors.get({item[:2] for item in items}) if vectors else {}
+        jobs = [Job(pack, self._pooled) for pack in self._packs(i for i in items if i[:2] not in found)]
+        shown = tqdm(jobs, desc="Encoding", unit="pass", delay=1, leave=False, disable=not progress or None)
+        for job, states in zip(shown, self._run(jobs, self.passes), strict=True):
+            computed = {item[:2]: row for item, row in zip(job.pack.items, states, strict=True)}
+            found.update(computed)
+            if vectors:
+                vectors.put(computed)
+        rows = [found[item[:2]].to(device) for item in items]
+        return torch.stack(rows) if rows else torch.zeros(0, self.parts.hidden, device=device)
 
     def _pooled(self, passes: Passes, pack: Pack, trunk: Tensor | None) -> Tensor:
-        spans = pack.response_spans
-        if self.config.pooling == "last":
-            spans = [slice(span.stop - 1, span.stop) for span in spans]
-        elif self.config.pooling == "first":  # of the input, where an encoder has its [CLS]
-            starts = [span.start for span in (spans if pack.packed else pack.spans)]
-            spans = [slice(start, start + 1) for start in starts]
+        """Each of the poolings, side by side: [items, poolings * hidden]."""
+        spans = [span for pooling in self._poolings for span in _spans(pack, pooling)]
         read = torch.cat([torch.arange(span.start, span.stop) for span in spans]).to(self.model.device)
         states = passes.top(pack, self.shortcuts, read, trunk, self.depth)
-        pool = torch.amax if self.config.pooling == "max" else torch.mean
-        return torch.stack([pool(part, 0) for part in states.split([s.stop - s.start for s in spans])])
+        pools = [torch.amax if own == "max" else torch.mean for own in self._poolings for _ in pack.items]
+        parts = zip(pools, states.split([span.stop - span.start for span in spans]), strict=True)
+        return torch.cat(torch.stack([pool(part, 0) for pool, part in parts]).split(len(pack.items)), dim=1)
 
 
-def _settled(
-    config: BackboneConfig, own: SentenceModel | None, causal: bool, classifies: bool, longest: int
-) -> BackboneConfig:
-    """`config`, with all that it leaves to the model filled in."""
-    frozen = config.frozen == 1
-    reading: Any = config.read_prompt
-    if reading is None:
-        # A cross-encoder was trained to read the two together.
-        embeds = frozen and (own is not None or not (causal or (classifies and not config.as_format_1)))
-        reading = True if not embeds else False if config.as_format_1 else "apart"
-    # A model that trains can learn to read more than its makers gave it.
-    limit = own.max_length if own and frozen else None
-    return replace(
-        config,
-        max_length=min(config.max_length, longest, limit or longest),
-        pooling=own.pooling if own else config.pooling or ("last" if causal and not frozen else "mean"),
-        read_prompt=reading,
-        prefix=(own.prefix if own else "") if config.prefix is None else config.prefix,
-    )
+class NoBackbone(Backbone):
+    """The table's columns are all of the features."""
+
+    _nothing: Tensor
+
+    def __init__(self, config: BackboneConfig) -> None:
+        nn.Module.__init__(self)
+        self.config = replace(config, read_prompt=False, keep_head=False)
+        self.text, self.shortcuts, self.revision = NoEncoder(), Shortcuts(), None
+        self.parts, self.width = Parts(0), 0
+        self.register_buffer("_nothing", torch.zeros(1, 0), persistent=False)  # it follows the head's device
+
+    @property
+    def sides(self) -> list[Passes]:
+        return []
+
+    def forward(self, items: Sequence[Tokens], progress: bool = False) -> Tensor:
+        return self._nothing.expand(len(items), 0)
+
+    def train(self, mode: bool = True) -> Self:
+        return self
+
+    def freeze(self) -> Self:
+        return self
+
+    def place(self, precision: Precision | None, device: str | None = None) -> Self:
+        return self
+
+    def save(self, folder: Path) -> None:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _spans(pack: Pack, pooling: str | None) -> list[slice]:
+    """The positions that each item is pooled over."""
+    inputs = pack.response_spans if pack.packed else pack.spans
+    if pooling == "last":
+        return [slice(span.stop - 1, span.stop) for span in pack.response_spans]
+    if pooling == "first":  # of the input, where an encoder has its [CLS]
+        return [slice(span.start, span.start + 1) for span in inputs]
+    return inputs if pooling == "all" else pack.response_spans

@@ -4,7 +4,11 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from hetrlhf.errors import InputError
+from hetrlhf.feedback.records import Feedback
 from hetrlhf.runtime.config import Pooling, RuntimeConfig
+
+NO_BACKBONE = "none"
+"""In place of a model's name: the table's own features are all that a head reads."""
 
 
 @dataclass
@@ -13,10 +17,13 @@ class BackboneConfig(RuntimeConfig):
 
     Args:
         pooling: over the response's tokens. By default a sentence-transformers model's own; last if a causal
-            model trains; and otherwise mean.
+            model trains or keeps its head; and otherwise mean.
         read_prompt: true reads the response after its prompt, and false alone. apart, the default on a fully
             frozen encoder other than a classifier, embeds each alone, and a long response in pieces.
         prefix: text put before each input; by default a sentence-transformers model's own.
+        keep_head: a sequence classifier keeps its trained head, and the reward starts from its score.
+        as_chat: a causal classifier reads a plain prompt as a user's message; by default, if it has a chat
+            template.
     """
 
     as_format_1: ClassVar[bool] = False
@@ -24,11 +31,22 @@ class BackboneConfig(RuntimeConfig):
     pooling: Pooling | None = None
     read_prompt: bool | Literal["apart"] | None = None
     prefix: str | None = None
+    keep_head: bool = True
+    as_chat: bool | None = None
 
     def __post_init__(self) -> None:
+        if str(self.name).lower() == NO_BACKBONE:
+            self.name, self.frozen = NO_BACKBONE, 1
         super().__post_init__()
         if self.read_prompt == "apart" and self.frozen < 1:
             raise InputError("backbone.read_prompt can be apart only if backbone.frozen is 1")
+
+    def require_something_to_read(self, feedback: Feedback) -> None:
+        if self.name == NO_BACKBONE and not feedback.features:
+            raise InputError(
+                "with no backbone, name the table's own numbers or vectors: --features NAME,... (in a "
+                "config, data.features)"
+            )
 
 
 class Format1Backbone(BackboneConfig):
@@ -38,4 +56,4 @@ class Format1Backbone(BackboneConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.template_replies = False
+        self.template_replies = self.keep_head = False

@@ -1,18 +1,23 @@
 """The paper's plain heads (Alg 1): a weight vector for each member on a common representation."""
 
+import copy
+from dataclasses import replace
 from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.functional.likelihoods import Link
+from hetrlhf.models.columns import COLUMN_VARIANCE
 from hetrlhf.models.descent import minimise
 from hetrlhf.models.head import BasisHead, with_population
 from hetrlhf.models.likelihood import Likelihood
 from hetrlhf.models.representation import Representation
 
 _INITIAL_SCALE = 0.02  # not zero, or the first step would send the backbone no gradient
+_COLUMNS_RIDGE = 1.0
 
 
 def scaled_features(representation: Representation) -> Tensor:
@@ -40,9 +45,12 @@ class LinearHead(BasisHead):
         bound: the largest norm of a member's weights.
         ridge: the penalty is ridge / 2 times the squared norm of the parameters.
         tied: write each member as common weights plus a deviation with a standard normal prior.
+        started: every member begins as the reward `start` . features, and learns a departure from it, which
+            is what is bounded and penalised.
     """
 
     kind = "linear"
+    start: Tensor | None  # [width]
 
     def __init__(
         self,
@@ -53,6 +61,7 @@ class LinearHead(BasisHead):
         link: Link = "logistic",
         ridge: float = 0.0,
         tied: bool = False,
+        started: bool = False,
     ) -> None:
         super().__init__()
         self.bound, self.likelihood, self.ridge = bound, Likelihood(link), ridge
@@ -61,13 +70,26 @@ class LinearHead(BasisHead):
         self.common = nn.Parameter(torch.eye(size)[0] if projection else torch.zeros(size)) if tied else None
         scale = _INITIAL_SCALE if tied else 1.0
         self.projection = nn.Parameter(torch.randn(width, size) * scale) if projection else None
+        self.register_buffer("start", torch.zeros(width) if started else None)
+        self._reach = bound
+        if started:  # its score is one more column, whose weight departs from 1
+            self.bound = bound and bound + 1
+            self.own.data = pad(self.own.data, (0, 1))
+            if self.common is not None:
+                self.common.data = pad(self.common.data, (0, 1))
+            nn.init.zeros_(self.own if self.projection is None else self.projection)
 
     def basis(self, representation: Representation) -> Tensor:
         features = scaled_features(representation)
-        return features if self.projection is None else features @ self.projection
+        basis = features if self.projection is None else features @ self.projection
+        if self.start is None:
+            return basis
+        return torch.cat([basis, representation.features @ self.start[:, None]], dim=-1)
 
     def weights(self) -> Tensor:
-        weights = within_ball(self.own if self.common is None else self.own + self.common, self.bound)
+        weights = within_ball(self.own if self.common is None else self.own + self.common, self._reach)
+        if self.start is not None:
+            weights = weights + pad(weights.new_ones(1), (weights.shape[1] - 1, 0))
         return with_population(weights)
 
     def penalty(self) -> Tensor:
@@ -79,3 +101,27 @@ class LinearHead(BasisHead):
             lambda: self.loss(representation, feedback, member).sum() + self.penalty(), self.parameters(), 300
         )
         return self
+
+
+def starting_weights(representation: Representation, feedback: Feedback, likelihood: Likelihood) -> Tensor:
+    """The reward that gradient steps start from, as weights on the features: [width].
+
+    It is the existing score or, without one, a regression on the table's columns. Only those are read.
+    """
+    parts, weights = representation.layout, torch.zeros(representation.features.shape[1])
+    if parts.existing:
+        weights[parts.hidden] = 1
+        return weights
+    columns = representation.features[:, parts.encoded :]
+    # Each column's spread is then about 1, whatever the width of the rest.
+    scale = (columns.shape[1] / (COLUMN_VARIANCE * parts.width)) ** 0.5
+    head = LinearHead(columns.shape[1], 1, ridge=_COLUMNS_RIDGE).replaced(
+        likelihood=copy.deepcopy(likelihood)
+    )
+    head.fit(
+        replace(representation, features=columns * scale),
+        feedback,
+        torch.zeros(len(feedback), dtype=torch.long),
+    )
+    weights[parts.encoded :] = head.own.detach()[0] * scale / columns.shape[1] ** 0.5
+    return weights

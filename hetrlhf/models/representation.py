@@ -1,11 +1,53 @@
 """What a head reads."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+
+EXISTING = "existing"
+"""The name of a reward checkpoint's own score."""
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What the features are, in order: pooled states, an existing reward's score, and the table's columns."""
+
+    hidden: int
+    existing: bool = False
+    columns: dict[str, int] = field(default_factory=dict)
+    """Each one's size."""
+
+    @property
+    def encoded(self) -> int:
+        """How many come from the backbone's model."""
+        return self.hidden + self.existing
+
+    @property
+    def width(self) -> int:
+        return self.encoded + sum(self.columns.values())
+
+    @property
+    def existing_column(self) -> int | None:
+        return self.hidden if self.existing else None
+
+    @property
+    def named(self) -> dict[str, slice]:
+        """Where all but the pooled states lie."""
+        sizes = ({EXISTING: 1} if self.existing else {}) | self.columns
+        starts = accumulate(sizes.values(), initial=self.hidden)
+        return {name: slice(at, at + size) for (name, size), at in zip(sizes.items(), starts, strict=False)}
+
+    @property
+    def embedding(self) -> slice:
+        """What says most about the text: the pooled states, or else the widest vector. It may be empty."""
+        vectors = [span for span in self.named.values() if span.stop - span.start > 1]
+        if self.hidden or not vectors:
+            return slice(0, self.hidden)
+        return max(vectors, key=lambda span: span.stop - span.start)
 
 
 @dataclass(frozen=True)
@@ -19,6 +61,7 @@ class Representation:
     prompt: Tensor | None = None  # [items, width] float32, where the backbone embeds the prompt apart
     response_key: Tensor | None = None  # [items] int64, a hash of the canonical response alone
     verbatim_key: Tensor | None = None  # [items] int64, by which heads of format 1 know their texts
+    parts: Parts | None = None  # for a head to read while it is fitted; a run does not store them
 
     def __len__(self) -> int:
         return len(self.features)
@@ -26,10 +69,16 @@ class Representation:
     def __getitem__(self, items: Any) -> Self:
         return self._mapped(lambda column: column[items])
 
+    @property
+    def layout(self) -> Parts:
+        """`parts`; without any, all of the features count as pooled states."""
+        return self.parts or Parts(self.features.shape[-1])
+
     def to(self, device: torch.device) -> Self:
         return self._mapped(lambda column: column.to(device))
 
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return replace(
-            self, **{name: change(value) for name, value in vars(self).items() if value is not None}
-        )
+        changed: dict[str, Any] = {
+            name: change(own) for name, own in vars(self).items() if torch.is_tensor(own)
+        }
+        return replace(self, **changed)

@@ -23,7 +23,7 @@ from hetrlhf.models.policy import Policy
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.modules.optimizer import OptimizerConfig
 from hetrlhf.runs.folder import load, save
-from hetrlhf.runs.manifest import FORMAT_VERSION, source_config
+from hetrlhf.runs.manifest import FORMAT_VERSION, read_manifest, require_text_reward, source_config
 from hetrlhf.runtime.devices import working_on
 from hetrlhf.runtime.mapped import mapped_weights
 from hetrlhf.runtime.packed_model import PackedModel
@@ -154,6 +154,7 @@ class FeedbackModule(StepInParts):
 
     def add_reward_model(self, run: str) -> RewardModel:
         """Load a reward run into `reward_models`."""
+        require_text_reward(read_manifest(run), run)
         self.reward_models.append(model := load(run, "fp32", "cpu", self.backbone_config.trust_remote_code))
         model.backbone.skip_caches()
         return model
@@ -288,4 +289,5 @@ class FeedbackModule(StepInParts):
 
     @property
     def _packed_models(self) -> list[PackedModel]:
-        return [self.backbone, *(reward_model.backbone for reward_model in self.reward_models)]
+        models = [self.backbone, *(reward_model.backbone for reward_model in self.reward_models)]
+        return [model for model in models if model.sides]

@@ -12,8 +12,7 @@ from torch import Tensor
 from hetrlhf.models.policy import REFERENCE, Policy
 from hetrlhf.runs.export_text import chat_template, own_template, write_card
 from hetrlhf.runtime import pretrained
-
-BASE_FOLDER = "base"
+from hetrlhf.runtime.adapters import BASE_FOLDER
 
 
 def export_merged(policy: Policy, member: int, folder: Path) -> None:

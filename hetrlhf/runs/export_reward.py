@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from hetrlhf.errors import InputError
 from hetrlhf.models.axes_head import AxesHead
+from hetrlhf.models.backbone import Backbone
 from hetrlhf.models.head import Head
 from hetrlhf.models.linear_head import LinearHead
+from hetrlhf.models.reading import EXPORTED_READING, EXPORTED_SETTINGS
 from hetrlhf.models.representation import Representation
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.runs.export_text import chat_template, write_card
@@ -24,13 +26,18 @@ def export_reward(model: RewardModel, member: int, folder: Path) -> None:
     backbone = model.backbone
     if not backbone.text.causal:
         raise _refusal("an encoder's classifier reads its first token, and not the last", "a causal model")
-    weight, offset = _as_affine(model.head, member, backbone.width)
+    weight, offset = _as_affine(model.head, member, backbone)
     tokenizer = backbone.text.tokenizer
     tokenizer.chat_template = chat_template(backbone.text, ending="")
     tokenizer.model_max_length, tokenizer.padding_side = backbone.config.max_length, "right"
     _give_own_pad_token(tokenizer, backbone.model)
     classifier = _classifier(backbone.model, weight)
     classifier.config.reward_offset = offset
+    setattr(
+        classifier.config,
+        EXPORTED_READING,
+        {name: getattr(backbone.config, name) for name in EXPORTED_SETTINGS},
+    )
     classifier.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     about = {"member_kind": model.member_kind, "member": model.members[member], "offset": offset}
@@ -48,6 +55,8 @@ def require_expressible(manifest: dict[str, Any]) -> None:
         obstacles[reason] = "--model.backbone.pooling last on a causal model"
     if manifest["backbone"].get("prefix"):
         obstacles["it puts a prefix before each text"] = '--model.backbone.prefix ""'
+    if manifest.get("features"):
+        obstacles["it reads features from a table"] = "no data.features"
     if obstacles:
         raise _refusal("; ".join(obstacles), " and ".join(obstacles.values()))
 
@@ -59,9 +68,10 @@ def _refusal(reason: str, remedy: str) -> InputError:
     )
 
 
-def _as_affine(head: Head, member: int, width: int) -> tuple[Tensor, float]:
+def _as_affine(head: Head, member: int, backbone: Backbone) -> tuple[Tensor, float]:
     """A member's weights [width] and offset, read off its scores at 0 and at the unit vectors."""
-    probes = torch.cat([torch.zeros(1, width), torch.eye(width)]).double()
+    width = backbone.parts.hidden
+    probes = backbone.scored(torch.cat([torch.zeros(1, width), torch.eye(width)])).double()
     unread = torch.zeros(len(probes))
     representation = Representation(probes, unread, unread.long())
     scores = copy.deepcopy(head).double()(representation, torch.arange(len(probes)), torch.tensor(member))

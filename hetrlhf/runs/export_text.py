@@ -41,7 +41,7 @@ def chat_template(text: TextEncoder, ending: str) -> str:
     """A template that writes a conversation as `text` reads it, and `ending` after a final reply."""
     tokenizer = text.tokenizer
     if text.renders_replies:
-        after = _expression(text.chat.frame.after)
+        after = _expression(text.unread_ending)
         cut = f"{{{{ whole.removesuffix({after}) + {_expression(ending)} if finished else whole }}}}"
         return _IS_FINISHED + "{% set whole %}" + own_template(text) + "{% endset %}" + cut
     if not text.read_prompt:

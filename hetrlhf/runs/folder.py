@@ -18,7 +18,7 @@ from hetrlhf.runs.manifest import (
     write_manifest,
 )
 from hetrlhf.runs.policy import read_policy, write_policy
-from hetrlhf.runs.reward import read_reward, write_reward
+from hetrlhf.runs.reward import read_checkpoint, read_reward, write_reward
 from hetrlhf.runtime.config import Precision
 from hetrlhf.runtime.devices import chosen_device, working_on
 
@@ -44,12 +44,18 @@ def load(
 ) -> Any:
     """A run folder's `RewardModel` or `Policy`, on `device` (a GPU if there is one); heads stay on the CPU.
 
+    A sequence classifier, by hub name or folder, opens as a reward of one member.
+
     In `fp32` a text's score does not depend on what it is scored with; `bf16` is faster and less exact;
     None takes the faster of the two on this hardware. A backbone with code of its own loads only with
     `trust_remote_code`, or with HETRLHF_TRUST_REMOTE_CODE=1 in the environment.
     """
     manifest = read_manifest(run, expected=None)
     trusted = trust_remote_code or trusts_remote_code()
+    if manifest.get("checkpoint"):
+        checkpoint = read_checkpoint(str(run), trusted)
+        checkpoint.backbone.place(precision, device)
+        return checkpoint.eval()
     checked_backbone(run, trusted)
     read = read_policy if manifest["type"] == "policy" else read_reward
     try:

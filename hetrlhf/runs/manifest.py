@@ -1,25 +1,33 @@
 """What can be checked about a run folder without loading any model library."""
 
 import hashlib
+import logging
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import orjson
 import xxhash
 
 from hetrlhf.errors import InputError
 from hetrlhf.files import write_json
-from hetrlhf.models.config import BackboneConfig
+from hetrlhf.models.config import NO_BACKBONE, BackboneConfig
+from hetrlhf.models.members import EVERYONE
+from hetrlhf.runtime.model_files import ADAPTER_CONFIG, is_reward_checkpoint, model_file
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
 MODEL_FOLDER = "model"
 MANIFEST = "model.json"
 CHECKSUMS = "checksums.json"
 BACKBONE_FOLDER = "backbone"
+ADAPTERS = "adapters.safetensors"
 TRUST_VARIABLE = "HETRLHF_TRUST_REMOTE_CODE"
 _INERT_SUFFIXES = {".json", ".safetensors", ".txt", ".model", ".codes", ".tiktoken", ".jinja", ""}
+_MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".jinja")
 _POINTERS = ("adapter_config.json", ".bin.index.json")
 
 
@@ -28,12 +36,19 @@ def is_run(path: str | Path) -> bool:
 
 
 def read_manifest(run: str | Path, expected: Literal["reward", "policy"] | None = "reward") -> dict[str, Any]:
-    """A run's `model/model.json`, if it is of the `expected` type; None takes either."""
+    """A run's `model/model.json`, if it is of the `expected` type; None takes either.
+
+    A reward checkpoint stands for a run of one member, and is marked as a `checkpoint`.
+    """
     path = Path(run) / MODEL_FOLDER / MANIFEST
     if not is_run(run):
+        if expected != "policy" and is_reward_checkpoint(str(run)):
+            members = {"member_kind": "population", "members": [EVERYONE]}
+            return {"type": "reward", "checkpoint": True, "annotators": {}, "clusters": None, **members}
         best = Path(run) / "best"
         cause = f"did you mean {best}?" if is_run(best) else f"it has no {MODEL_FOLDER}/{MANIFEST}"
-        raise InputError(f"{run}: not a finished run folder: {cause}")
+        other = ", and is no sequence classifier" * (expected != "policy" and not is_run(best))
+        raise InputError(f"{run}: not a finished run folder: {cause}{other}")
     try:
         manifest = orjson.loads(path.read_bytes())
         newer = manifest["format_version"] > FORMAT_VERSION
@@ -60,8 +75,13 @@ def write_manifest(folder: Path, described: dict[str, Any]) -> None:
 
 def run_digest(run: str | Path) -> str:
     """Changes with any file of the run's model. For a run that has been loaded, and so checked."""
-    folder, listed = Path(run) / MODEL_FOLDER, read_manifest(run, None).get("files", {})
+    folder, manifest = Path(run) / MODEL_FOLDER, read_manifest(run, None)
+    listed = manifest.get("files", {})
     names = [MANIFEST, *([CHECKSUMS] if CHECKSUMS in listed else listed)]
+    if manifest.get("checkpoint"):
+        found = model_file(str(run), "config.json") or model_file(str(run), ADAPTER_CONFIG)
+        folder = cast(Path, found).parent
+        names = sorted(path.name for path in folder.glob("*") if path.suffix in _MODEL_SUFFIXES)
     return xxhash.xxh3_128_hexdigest("".join(_checksum(folder / name) for name in names).encode())
 
 
@@ -87,18 +107,36 @@ def trusts_remote_code() -> bool:
     return os.environ.get(TRUST_VARIABLE) == "1"
 
 
-def source_config(config: BackboneConfig) -> BackboneConfig:
-    """A policy run's name stands for the model that it trained, and brings its template options."""
+def source_config(config: BackboneConfig, for_reward: bool = False) -> BackboneConfig:
+    """A run's name stands for the model that it trained, and brings its template options."""
     if not is_run(name := config.name):
         return config
-    own, trusted = read_manifest(name, "policy")["backbone"], config.trust_remote_code or trusts_remote_code()
-    if own["lora_rank"]:
-        raise InputError(
-            f"{name}: its policies are LoRA adapters; merge one with `hetrlhf export`, and name that folder"
-        )
+    manifest = read_manifest(name, None if for_reward else "policy")
+    own, trusted = manifest["backbone"], config.trust_remote_code or trusts_remote_code()
+    source = checked_backbone(name, trusted)
+    if manifest["base_model"] == NO_BACKBONE:
+        raise InputError(f"{name}: that run has no backbone to start from")
+    if manifest["type"] == "reward":
+        logger.warning(f"Only the backbone of {name} is used. To start from its reward, export that.")
+        config = replace(config, keep_head=False)
+    elif own["lora_rank"]:
+        if (count := len(manifest["members"])) > 1:
+            raise InputError(
+                f"{name}: it has {count} policies; `hetrlhf export --member` gives a folder with one"
+            )
+        source = source.with_name(ADAPTERS)
     options = own.get("template_options", {}) | config.template_options
-    source = str(checked_backbone(name, trusted))
-    return replace(config, name=source, trust_remote_code=trusted, template_options=options)
+    return replace(config, name=str(source), trust_remote_code=trusted, template_options=options)
+
+
+def require_text_reward(manifest: Mapping[str, Any], run: object) -> None:
+    """Refuse a reward that cannot judge a policy's samples."""
+    if names := list(manifest.get("features") or ()):
+        where = run if isinstance(run, str | Path) else "the reward"
+        raise InputError(
+            f"{where}: it reads '{names[0]}' from a table, which a sample does not have; fit a reward "
+            "without features, with the scoring model as its backbone"
+        )
 
 
 def _damage(folder: Path, listed: Any) -> str | None:

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from hetrlhf.models.config import BackboneConfig
 from hetrlhf.models.policy import Policy
-from hetrlhf.runs.manifest import BACKBONE_FOLDER
+from hetrlhf.runs.manifest import ADAPTERS, BACKBONE_FOLDER
 from hetrlhf.runs.trained import read_trained, write_trained
 from hetrlhf.runtime.config import TEMPLATE_SETTINGS
 
@@ -46,4 +46,4 @@ def read_policy(manifest: dict[str, Any], folder: Path, trusted: bool) -> Policy
 
 
 def _own_file(policy: Policy, folder: Path) -> Path:
-    return folder / ("adapters.safetensors" if policy.config.lora_rank else "reference.safetensors")
+    return folder / (ADAPTERS if policy.config.lora_rank else "reference.safetensors")

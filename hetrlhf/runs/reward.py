@@ -7,9 +7,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from hetrlhf.errors import InputError
 from hetrlhf.models import axes_head, bayesian, linear_head, peers  # noqa: F401 (the kinds of head that we ship)
-from hetrlhf.models.backbone import Backbone, BackboneConfig
-from hetrlhf.models.config import Format1Backbone
+from hetrlhf.models.backbone import Backbone, BackboneConfig, open_backbone
+from hetrlhf.models.columns import Columns
+from hetrlhf.models.config import NO_BACKBONE, Format1Backbone
+from hetrlhf.models.existing_head import ExistingHead
 from hetrlhf.models.laplace import Laplace
 from hetrlhf.models.representation import Representation
 from hetrlhf.models.reward import RewardModel
@@ -21,6 +24,8 @@ from hetrlhf.runtime.config import TEMPLATE_SETTINGS
 _HEAD = "head.safetensors"
 _MEMBERSHIP = ("member_kind", "members", "annotators", "clusters")
 _SUMMARIES = {"laplace": Laplace, "sample": Representation}
+# With their values in a run that was saved without them.
+_LATER_SETTINGS = TEMPLATE_SETTINGS | {"keep_head": False, "as_chat": None}
 # Settings that shape the scores. The others are about the machine, so the folder has no say in them.
 _BACKBONE_SETTINGS = (
     "frozen",
@@ -29,19 +34,24 @@ _BACKBONE_SETTINGS = (
     "read_prompt",
     "prefix",
     "as_format_1",
-    *TEMPLATE_SETTINGS,
+    *_LATER_SETTINGS,
 )
+_CHECKPOINT_LENGTH = 8192
 
 
 def packed(model: RewardModel) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """All but the backbone."""
+    """All but the backbone's model."""
     head = model.head
     tensors = head.state_dict(prefix="head.") | {"mean_basis": head.mean_basis}
     tensors["trained"] = None if model.trained is None else torch.from_numpy(model.trained)
     for name in _SUMMARIES:
         tensors |= {f"{name}.{key}": own for key, own in getattr(getattr(head, name), "__dict__", {}).items()}
     about = {"head": described(head)} | {name: getattr(model, name) for name in _MEMBERSHIP}
-    return about, {name: own.cpu().contiguous().clone() for name, own in tensors.items() if own is not None}
+    if columns := model.backbone.columns:
+        about["features"], tensors["columns"] = columns.sizes, columns.table
+    return about, {
+        name: own.cpu().contiguous().clone() for name, own in tensors.items() if torch.is_tensor(own)
+    }
 
 
 def unpacked(backbone: Backbone, about: dict[str, Any], tensors: dict[str, Tensor]) -> RewardModel:
@@ -50,6 +60,8 @@ def unpacked(backbone: Backbone, about: dict[str, Any], tensors: dict[str, Tenso
             name.partition(".")[2]: own.cpu() for name, own in tensors.items() if name.startswith(f"{part}.")
         }
 
+    if "features" in about:
+        backbone.use_columns(Columns(about["features"], tensors["columns"].cpu()))
     head = rebuilt(about["head"]).take_tensors(under("head")).eval()
     head.mean_basis = tensors["mean_basis"].cpu() if "mean_basis" in tensors else None
     for name, summary in _SUMMARIES.items():
@@ -79,8 +91,17 @@ def read_reward(manifest: dict[str, Any], folder: Path, trusted: bool) -> Reward
     if manifest["format_version"] == 1:
         manifest, tensors = format_1.migrated(manifest, tensors, folder)
     rebuilt(manifest["head"])  # a class that is missing is named before the backbone loads
-    settings = {name: (TEMPLATE_SETTINGS | manifest["backbone"])[name] for name in _BACKBONE_SETTINGS}
+    settings = {name: (_LATER_SETTINGS | manifest["backbone"])[name] for name in _BACKBONE_SETTINGS}
     config = Format1Backbone if settings.pop("as_format_1") else BackboneConfig
-    backbone = Backbone(config(str(folder / BACKBONE_FOLDER), trust_remote_code=trusted, **settings))
+    source = NO_BACKBONE if manifest["base_model"] == NO_BACKBONE else str(folder / BACKBONE_FOLDER)
+    backbone = open_backbone(config(source, trust_remote_code=trusted, **settings))
     backbone.config.name, backbone.revision = manifest["base_model"], manifest.get("base_revision")
     return unpacked(backbone, manifest, tensors)
+
+
+def read_checkpoint(name: str, trusted: bool) -> RewardModel:
+    """A sequence classifier, as a reward of one member."""
+    backbone = Backbone(BackboneConfig(name, 1, max_length=_CHECKPOINT_LENGTH, trust_remote_code=trusted))
+    if (column := backbone.parts.existing_column) is None:
+        raise InputError(f"{name}: its head cannot serve as a reward")
+    return RewardModel.pooled(backbone, ExistingHead(column), [])

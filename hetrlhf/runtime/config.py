@@ -19,7 +19,8 @@ _NOT_TEMPLATE_OPTIONS = {
 class RuntimeConfig:
     """
     Args:
-        name: a hub name or a folder: any causal language model, or an encoder.
+        name: a hub name, a folder or a run: a causal language model, an encoder, a reward checkpoint or a
+            peft adapter. For a reward, none loads no model.
         frozen: the share of layers frozen, from the bottom; 1 is the paper's linear representation.
         lora_rank: train LoRA adapters of this rank in the unfrozen layers; 0 trains the layers themselves.
         max_length: the most tokens of a prompt and one response; the model's own limit also holds.

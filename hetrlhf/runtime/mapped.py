@@ -56,6 +56,13 @@ def mapped_weights() -> AbstractContextManager:
     return private.reading_weights_by(in_place)
 
 
+def unmapped_weights() -> AbstractContextManager:
+    """Models loaded inside this block are read into memory, inside `mapped_weights` too."""
+    return private.reading_weights_by(
+        lambda tensor, device=None, dtype=None: tensor[...].to(device=device, dtype=dtype, copy=True)
+    )
+
+
 def read_onto(weight: Tensor, device: torch.device) -> Tensor:
     """A weight, mapped or not, as a plain tensor on `device`."""
     if isinstance(weight, MappedWeight):

@@ -77,7 +77,7 @@ class PackedModel(nn.Module):
 
     @property
     def sharded(self) -> bool:
-        return self.passes.gate is not None
+        return any(passes.gate is not None for passes in self.sides)
 
     @property
     def pass_tokens(self) -> int:

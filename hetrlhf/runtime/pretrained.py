@@ -1,10 +1,12 @@
 """Loading a transformers model, choosing what trains, and saving it as a stock folder."""
 
+import copy
+import logging
 import math
+import re
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from copy import deepcopy
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,20 @@ from torch import nn
 
 from hetrlhf.errors import InputError
 from hetrlhf.runtime import private
+from hetrlhf.runtime.adapters import LORA_SCALE, Adapter, Task, adapter_of
 from hetrlhf.runtime.devices import loading_gpu
+from hetrlhf.runtime.mapped import unmapped_weights
+from hetrlhf.runtime.model_files import ADAPTER_CONFIG, classifies
+
+logger = logging.getLogger(__name__)
 
 _ADAPTER = "member"
+_LOADERS = {
+    "features": "AutoModel",
+    "language": "AutoModelForCausalLM",
+    "classifier": "AutoModelForSequenceClassification",
+}
+_TRAINED_HEAD = re.compile(r"(score|classifier|regression_layer|(v|value|reward)_head)\.")
 
 
 def load_pretrained(
@@ -26,40 +39,27 @@ def load_pretrained(
     trusted: bool = False,
     revision: str | None = None,
     tokenizer_name: str | None = None,
+    keep_classifier: bool = False,
 ) -> tuple[Any, Any]:
-    """The model in float32 with dropout off, and its tokenizer. Unless `trusted`, no code comes with them."""
-    loader = transformers.AutoModelForCausalLM if language_head else transformers.AutoModel
+    """The model in float32 with dropout off, and its tokenizer. Unless `trusted`, no code comes with them.
+
+    Adapters are merged in, and of a multimodal model the text model is taken. With `keep_classifier`, a
+    sequence classifier comes whole.
+    """
     try:
         with _quiet(), torch.random.fork_rng([]):
-            config = transformers.AutoConfig.from_pretrained(
-                name, trust_remote_code=trusted, revision=revision
-            )
-            _require_supported(config)
-            _make_repeatable(config)
-            model, loading = loader.from_pretrained(
-                name,
-                config=config,
-                revision=revision,
-                dtype=torch.float32,
-                device_map=loading_gpu(
-                    lambda: loader.from_config(deepcopy(config), trust_remote_code=trusted)
-                ),
-                trust_remote_code=trusted,
-                output_loading_info=True,
-                use_kernels=False,  # or a GPU would download code, and swap it in after the start-up check
-            )
+            adapter = adapter_of(name, revision)
+            base = (adapter.base, adapter.revision) if adapter else (name, revision)
+            model = _load_model(*base, trusted, language_head, keep_classifier, adapter)
+            source, at = (name, revision) if adapter and adapter.has_tokenizer else base
             tokenizer = transformers.AutoTokenizer.from_pretrained(
-                tokenizer_name or name,
-                trust_remote_code=trusted,
-                revision=None if tokenizer_name else revision,
+                tokenizer_name or source, trust_remote_code=trusted, revision=None if tokenizer_name else at
             )
             # Given no files, transformers makes a tokenizer that knows no word.
             if tokenizer.vocab_size <= len(tokenizer.all_special_ids) + 1:
                 raise ValueError(
                     "its tokenizer's files are missing; backbone.tokenizer can name another model's"
                 )
-            if getattr(model, "peft_config", None):
-                raise ValueError("it comes with a peft adapter; merge that in, and name the merged folder")
     except Exception as error:  # the hub, safetensors and tokenizers each raise their own kinds
         cause = str(error).strip().partition("\n")[0]
         if "trust_remote_code" in str(error):
@@ -68,14 +68,11 @@ def load_pretrained(
                 "(to generate, set HETRLHF_TRUST_REMOTE_CODE=1)"
             )
         raise InputError(f"backbone {name}: cannot be loaded: {cause}") from None
-    if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler")):
-        raise InputError(f"backbone {name}: {len(missing)} weights are missing, such as {missing[0]}")
-    for key in loading["missing_keys"]:  # never read, but random ones would rename the cache at each load
-        nn.init.zeros_(model.get_parameter(key))
+    model.name_or_path = model.base_model.name_or_path = name
     if language_head:
         # A checkpoint that holds two different matrices is left untied, whatever its config says.
-        if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
-            model.config.tie_word_embeddings = False
+        tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        model.config.tie_word_embeddings = tied
         # Only the stop tokens are used, and transformers may refuse to save the other settings.
         stops = model.generation_config.eos_token_id
         model.generation_config = transformers.GenerationConfig(eos_token_id=stops)
@@ -84,8 +81,10 @@ def load_pretrained(
 
 def hub_commit(name: str, revision: str | None) -> str | None:
     """The commit that a hub name, just loaded, stands for; None for a folder."""
-    cached = None if Path(name).is_dir() else try_to_load_from_cache(name, "config.json", revision=revision)
-    return Path(cached).parent.name if isinstance(cached, str) else None
+    for file in () if Path(name).exists() else ("config.json", ADAPTER_CONFIG):
+        if isinstance(cached := try_to_load_from_cache(name, file, revision=revision), str):
+            return Path(cached).parent.name
+    return None
 
 
 def longest_input(model: Any, tokenizer: Any) -> int:
@@ -179,11 +178,77 @@ def save_pretrained(model: Any, tokenizer: Any, folder: Path, adapter: int | Non
     tokenizer.save_pretrained(folder)
 
 
+def _load_model(
+    name: str, revision: str | None, trusted: bool, language_head: bool, keep: bool, adapter: Adapter | None
+) -> Any:
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trusted, revision=revision)
+    _require_supported(config)
+    multimodal = config.get_text_config() is not config
+    for each in (config, config.get_text_config()):
+        _make_repeatable(each)
+    classifier = classifies(config.architectures) or bool(adapter and adapter.task == "classifier")
+    wanted: Task = "language" if language_head else "classifier" if keep and classifier else "features"
+    task = adapter.task if adapter and adapter.task != "features" else wanted
+    if language_head and task == "classifier":
+        raise ValueError("its adapter makes a classifier, and a policy needs a language model")
+    if adapter and adapter.labels:
+        config.num_labels = adapter.labels
+    loader = getattr(transformers, _LOADERS[task])
+    if multimodal and task == "language":
+        loader = transformers.AutoModelForImageTextToText
+    # Merging writes to the weights, so they cannot stay in their file.
+    with unmapped_weights() if adapter else nullcontext():
+        model, loading = loader.from_pretrained(
+            name,
+            config=config,
+            revision=revision,
+            dtype=torch.float32,
+            device_map=loading_gpu(
+                lambda: loader.from_config(copy.deepcopy(config), trust_remote_code=trusted)
+            ),
+            trust_remote_code=trusted,
+            output_loading_info=True,
+            use_kernels=False,  # or a GPU would download code, and swap it in after the start-up check
+        )
+    missing = set(loading["missing_keys"]) - (adapter.replaces if adapter else set())
+    unread = {key for key in missing if "pooler" in key.split(".")[:2] and wanted != "classifier"}
+    if missing := missing - unread:
+        remedy = "; set backbone.keep_head to false to do without its head" * (wanted == "classifier")
+        raise ValueError(f"{len(missing)} weights are missing, such as {min(missing)}{remedy}")
+    for key in unread:  # random ones would rename the cache at each load
+        nn.init.zeros_(model.get_parameter(key))
+    if keep and (heads := sorted(filter(_TRAINED_HEAD.match, loading["unexpected_keys"]))):
+        logger.warning(f"The trained head of {name} ({heads[0]}) is not used: it is no stock classifier's.")
+    if adapter:
+        merged = adapter.merged(model if task == adapter.task else model.base_model)
+        model = merged if task == adapter.task else model
+    if multimodal:
+        model = _text_model(model, wanted)
+    return (model.base_model if wanted == "features" else model).eval()
+
+
+def _text_model(whole: Any, task: Task) -> Any:
+    """A multimodal model's language model, under the head that the whole had."""
+    text = whole.get_decoder()
+    if text.config is not whole.config.get_text_config():
+        raise ValueError("it reads more than text, and has no language model to take out")
+    if task == "features":
+        return text
+    if task == "classifier":
+        text.config.num_labels = whole.config.num_labels
+    with torch.device("meta"):
+        model = getattr(transformers, _LOADERS[task]).from_config(copy.deepcopy(text.config))
+    for name, _ in list(model.named_children()):
+        setattr(model, name, text if name == model.base_model_prefix else getattr(whole, name))
+    model.config = text.config
+    if task == "language":
+        model.generation_config = whole.generation_config
+    return model
+
+
 def _require_supported(config: Any) -> None:
     if config.is_encoder_decoder:
         raise ValueError("encoder-decoder models are not supported; use a causal model or an encoder")
-    if config.get_text_config() is not config:
-        raise ValueError("it reads more than text; save its language model alone, and name that folder")
     # transformers reads the weights of a method that it does not know as plain numbers.
     if getattr(config, "quantization_config", None):
         raise ValueError("it is quantised; name the model that it was made from")
@@ -226,7 +291,7 @@ def _add_lora(model: Any, layers: list[nn.Module], rank: int, adapters: int) -> 
     inside = {module for layer in layers for module in layer.modules() if is_matmul(module)}
     config = peft.LoraConfig(
         r=rank,
-        lora_alpha=2 * rank,
+        lora_alpha=LORA_SCALE * rank,
         target_modules=[name for name, module in model.named_modules() if module in inside],
         fan_in_fan_out=any(isinstance(module, transformers.Conv1D) for module in inside),
     )

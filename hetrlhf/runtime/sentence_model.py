@@ -1,14 +1,11 @@
 """How a sentence-transformers model says that it should be read."""
 
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-
-import orjson
-from transformers.utils import cached_file
+from functools import partial
 
 from hetrlhf.errors import InputError
 from hetrlhf.runtime.config import Pooling
+from hetrlhf.runtime.model_files import model_settings
 
 # By the `pooling_mode` of newer folders; older ones have a flag for each, such as pooling_mode_cls_token.
 _POOLINGS: dict[str, Pooling] = {"cls": "first", "lasttoken": "last", "max": "max", "mean": "mean"}
@@ -23,13 +20,7 @@ class SentenceModel:
 
 def sentence_model(name: str, revision: str | None, wanted: Pooling | None) -> SentenceModel | None:
     """None for any other model. A `wanted` pooling takes the place of its own."""
-
-    def settings(file: str) -> Any:
-        try:
-            return orjson.loads(Path(cached_file(name, file, revision=revision)).read_bytes())
-        except (OSError, TypeError):  # the model has no such file
-            return {}
-
+    settings = partial(model_settings, name, revision=revision)
     folders = [module["path"] for module in settings("modules.json") if module["type"].endswith("Pooling")]
     if not folders:
         return None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from itertools import accumulate, chain, compress, pairwise
 from typing import Any, NamedTuple
@@ -123,6 +124,12 @@ class TextEncoder:
         tokens = [to_ids(ids) for ids in self._tokenize(texts, special_as_text=True) if ids]
         return sum(float(np.mean(ids == self.tokenizer.unk_token_id)) for ids in tokens) / max(len(tokens), 1)
 
+    @property
+    def unread_ending(self) -> str:
+        """What the chat template writes after a plain reply, and is not read."""
+        finished = self.chat.finished((("user", "a"),), "b")
+        return finished.removeprefix(self._turn(finished))
+
     def _templated(self, prompt: Prompt) -> bool:
         readable = self.causal and self.read_prompt and self.tokenizer.chat_template is not None
         return readable and not isinstance(prompt, str)
@@ -176,7 +183,7 @@ class TextEncoder:
         room = room // step * step or room
         return Tokens(_ends(prompt, room), response, True)
 
-    def _tokenize(self, texts: list[str], *, special_as_text: bool) -> Iterator[bytes]:
+    def _tokenize(self, texts: list[str], special_as_text: bool) -> Iterator[bytes]:
         options = {"add_special_tokens": False, "split_special_tokens": special_as_text}
         batches = group_indices(np.cumsum([len(text) + 1 for text in texts]) // _CHARACTERS_A_CALL)
         cache = self._cache() if len(batches) > 1 else None
@@ -202,6 +209,53 @@ class TextEncoder:
         definition["by"] = [type(self.tokenizer).__name__, *map(version, ("tokenizers", "transformers"))]
         name = xxhash.xxh3_128_hexdigest(orjson.dumps(definition))
         return StateCache(f"tokens-{name}", torch.int32, self.cache_gb * 1e9)
+
+
+class ClassifierEncoder(TextEncoder):
+    """For a causal reward model that others trained: the tokens that they would give it.
+
+    A conversation is rendered to its very end, and a plain prompt is one text with its response, or with
+    `as_chat` a user's message. Such a model reads its last token that is not `padding`.
+    """
+
+    def __init__(
+        self, tokenizer: Any, max_length: int, as_chat: bool, padding: int | None, **settings: Any
+    ) -> None:
+        super().__init__(tokenizer, max_length, causal=True, read_prompt=True, **settings)
+        self.as_chat = as_chat
+        self._padding = "" if padding is None else tokenizer.decode([padding])
+        added = tokenizer("a")["input_ids"][count(self._start + next(self._tokenize(["a"], True))) :]
+        self.closing = [token for token in added if token != padding]
+        """What the tokenizer puts after a plain text."""
+
+    def _items(self, feedback: Feedback) -> Iterator[tuple[bytes, bytes]]:
+        prompts = feedback.prompts
+        if self.as_chat:
+            prompts = [(("user", self.prefix + own),) if isinstance(own, str) else own for own in prompts]
+        plain = [not self._templated(prompts[at]) for at in feedback.item_prompt.tolist()]
+        items = compress(zip(feedback.item_prompt.tolist(), feedback.responses, strict=True), plain)
+        texts = self._tokenize(self._prefixed([_as_text(prompts[at]) + text for at, text in items]), True)
+        for joined, apart in zip(plain, super()._items(replace(feedback, prompts=prompts)), strict=True):
+            if joined and (whole := self._start + next(texts) + to_bytes(self.closing)):
+                split = min(_shared_bytes(apart[0], whole), len(whole) - TOKEN_BYTES)
+                apart = whole[:split], whole[split:]
+            yield apart
+
+    def _turn(self, finished: str) -> str:
+        return finished.removesuffix(self._padding)
+
+
+class NoEncoder(TextEncoder):
+    """For no backbone."""
+
+    def __init__(self) -> None:
+        self.causal = False
+
+    def encode(self, feedback: Feedback) -> list[Tokens]:
+        return [Tokens(b"", b"")] * len(feedback.responses)
+
+    def unknown_share(self, texts: list[str]) -> float:
+        return 0.0
 
 
 class ApartEncoder(TextEncoder):

@@ -8,7 +8,7 @@ from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 
 from hetrlhf.feedback.records import Feedback
-from hetrlhf.models.backbone import Backbone, describe
+from hetrlhf.models.backbone import Backbone
 from hetrlhf.models.policy.model import REFERENCE, Policy
 from hetrlhf.models.representation import Representation
 from hetrlhf.runtime.packed_model import PackedModel
@@ -41,9 +41,9 @@ class FeatureBank(TokenBank):
 
     def __init__(self, backbone: Backbone, feedback: Feedback) -> None:
         super().__init__(backbone, feedback)
-        features = torch.zeros(len(self.tokens), backbone.width)
-        apart = backbone.config.read_prompt == "apart"
-        self.stored = describe(feedback, features, features.clone() if apart else None)
+        items, apart = len(self.tokens), backbone.config.read_prompt == "apart"
+        prompt = torch.zeros(items, backbone.width) if apart else None
+        self.stored = backbone.described(feedback, torch.zeros(items, backbone.parts.encoded), prompt)
         self.stamp = torch.full((len(self.tokens),), NEVER)
 
     def encode(self, items: np.ndarray, step: int, progress: bool = False) -> Representation:
@@ -52,8 +52,10 @@ class FeatureBank(TokenBank):
         features = self.backbone(tokens, progress)
         if self.stored.prompt is not None:
             self.stored.prompt[items] = self.backbone.prompt_features(tokens, progress)  # type: ignore[assignment]
-        self.stored.features[items], self.stamp[items] = features.detach().cpu(), step
-        return replace(self.stored[items].to(features.device), features=features)
+        encoded = features.shape[1]
+        self.stored.features[items, :encoded], self.stamp[items] = features.detach().cpu(), step
+        stored = self.stored[items].to(features.device)
+        return replace(stored, features=torch.cat([features, stored.features[:, encoded:]], dim=1))
 
     def forget(self) -> None:
         self.stamp.fill_(NEVER)

@@ -36,6 +36,8 @@ def require_known_format(checkpoint: dict[str, Any]) -> None:
 
 def backbone_digests(backbone: PackedModel) -> dict[str, str]:
     """Of a backbone just loaded: before it is rounded or sharded, so that any machine gets the same."""
+    if not backbone.sides:
+        return {}
     weights, tokenizer = xxhash.xxh3_128(), backbone.text.tokenizer
     for name, weight in sorted(backbone.model.named_parameters()):
         if ".lora_" not in name:

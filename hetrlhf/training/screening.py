@@ -17,10 +17,10 @@ def screened(feedback: Feedback, bank: TokenBank) -> tuple[Feedback, dict[str, i
     if truncated := truncated_records(feedback.part(TRAIN), bank.tokens):
         logger.info(f"{truncated:,} training records are cut to {bank.backbone.text.longest:,} tokens.")
     identical = (feedback.split == TRAIN) & (feedback.kind in ("comparisons", "rankings", "opinions"))
-    distinct: dict[bytes, int] = {}
-    encoded = np.array([distinct.setdefault(item.response, len(distinct)) for item in bank.tokens])[
-        feedback.items
-    ]
+    distinct: dict[tuple[bytes, ...], int] = {}
+    columns = (map(np.ndarray.tobytes, values) for values in feedback.features.values())
+    read = zip((item.response for item in bank.tokens), *columns, strict=True)
+    encoded = np.array([distinct.setdefault(item, len(distinct)) for item in read])[feedback.items]
     identical &= ((encoded == encoded[:, :1]) | (feedback.items == PADDING)).all(axis=1)
     feedback = leave_out(feedback, identical, "their responses are the same once tokenised and cut to length")
     training = feedback.part(TRAIN)

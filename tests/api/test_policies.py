@@ -100,8 +100,8 @@ def test_a_policy_run_is_a_backbone_for_the_next_stage(language, tmp_path):
     second = fit("dpo", tmp_path / "sft", rows, tmp_path / "dpo", model__backbone__lora_rank=2).model
     items = words.as_items(first, "a", [[3, 1]])
     torch.testing.assert_close(second(items, REFERENCE), first(items).detach())
-    with pytest.raises(InputError, match="LoRA adapters; merge one"):
-        fit("dpo", tmp_path / "dpo", rows, tmp_path / "third")
+    third = fit("dpo", tmp_path / "dpo", rows, tmp_path / "third").model
+    torch.testing.assert_close(third(items, REFERENCE), second(items).detach())
 
 
 def test_cluster_dpo_starts_from_a_runs_clusters(tiny_model, votes, reward_run, tmp_path):

@@ -103,8 +103,10 @@ def test_projected_states_and_offset_positions(tmp_path, monkeypatch, architectu
     torch.testing.assert_close(cached, computed)
 
 
-def test_a_model_that_reads_more_than_text_is_refused(tmp_path):
-    transformers.Gemma3Config().save_pretrained(tmp_path)
+def test_a_multimodal_model_with_no_language_model_is_refused(tmp_path):
+    small = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.CLIPConfig(text_config=small, vision_config=small)
+    transformers.CLIPModel(config).save_pretrained(tmp_path)
     with pytest.raises(InputError, match="reads more than text"):
         Backbone(BackboneConfig(str(tmp_path)))
 

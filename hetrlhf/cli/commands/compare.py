@@ -16,7 +16,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "data", metavar="DATA", help="comparisons, rankings or ratings, with an annotator column"
     )
     parser.add_argument(
-        "--backbone", metavar="NAME", help="a hub name or folder (default: a MiniLM that knows the script)"
+        "--backbone",
+        metavar="NAME",
+        help="a hub name or folder, which may be a reward model to build on; or none, to read only the "
+        "features (default: a MiniLM that knows the script)",
+    )
+    parser.add_argument(
+        "--features",
+        metavar="NAME,...",
+        help="numbers or vectors in the table: chosen_NAME and rejected_NAME, NAME_a and NAME_b, or NAME",
     )
     parser.add_argument("--out", required=True, metavar="DIR", help="for report.html, results.json and best/")
     parser.add_argument(

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--annotator", metavar="ID", help="serve this annotator (default: each row's own)")
     parser.add_argument("--member", metavar="M", help="serve this cluster or axis")
     parser.add_argument(
-        "--reward", metavar="RUN", help="a reward run, which picks the best of several samples"
+        "--reward", metavar="RUN", help="a reward run or checkpoint, which picks the best of several samples"
     )
     parser.add_argument(
         "--best_of", type=int, metavar="N", help="the samples that it picks from (default: 16)"

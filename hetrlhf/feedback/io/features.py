@@ -1,7 +1,7 @@
 """Numbers and vectors that a table gives for each response, such as a judge's scores or embeddings."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -24,9 +24,10 @@ _SPELLINGS = {
 class Features:
     """Gathers the named features. Each distinct set of values is held once, and has a number."""
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Iterable[str]) -> None:
+        """`names` may map each to the size that it must have."""
         self.names = list(dict.fromkeys(names))
-        self._sizes: dict[str, int] = {}
+        self._sizes: dict[str, int] = dict(names) if isinstance(names, Mapping) else {}
         self._numbers: dict[bytes, int] = defaultdict(count().__next__)
 
     def spellings(self) -> set[str]:

@@ -8,6 +8,8 @@ Every unknown is a standard normal times a scale. There is a scale for each colu
 features, so the data decide the rank, and which features each direction of disagreement reads. A scale is its
 typical size times the sinh of a standard normal: it may vanish, and with evidence it may be ten times larger.
 
+The slopes on an existing reward's score are centred on those that give that score, and all others on zero.
+
 At rank 0 reliability is kept positive, so that members differ in noise and in nothing else.
 """
 
@@ -26,6 +28,7 @@ from hetrlhf.runtime.products import fast_linear
 _POPULATION_SCALE = 0.6
 _DEVIATION_SCALE = 0.4  # of the first direction; the n-th has 1 / n of it
 _RELIABILITY_SCALE = 0.3
+_START_DOUBT = 0.3  # of an existing score's weight, whose units may be far from log odds
 # On texts that are seldom judged, effects can only mimic noise, so their typical scale is smaller.
 _FEW_JUDGMENTS, _EFFECT_SHARE = 4, 0.4
 _LEAN_SCALE = 0.1  # times sinh(2 u): mostly slight, but one person in 40 all but always takes one side
@@ -68,10 +71,18 @@ class Density:
     Args:
         features: [items, features], in `groups` of columns. The first `texts` items have effects.
         rank: directions of disagreement.
+        start: [features], the prior mean of the population's slopes; None or empty for zeros.
     """
 
     def __init__(
-        self, features: Tensor, groups: list[int], texts: int, pairs: Pairs, rank: int, likelihood: Likelihood
+        self,
+        features: Tensor,
+        groups: list[int],
+        texts: int,
+        pairs: Pairs,
+        rank: int,
+        likelihood: Likelihood,
+        start: Tensor | None = None,
     ) -> None:
         self.features, self.texts, self.pairs, self.rank = features, texts, pairs, rank
         self.likelihood = likelihood
@@ -87,6 +98,10 @@ class Density:
         self.typical = torch.cat([torch.tensor([_POPULATION_SCALE]), deviations]).repeat(len(groups) + 1, 1)
         if 2 * float(pairs.weight.sum()) < _FEW_JUDGMENTS * items:
             self.typical[-1] *= _EFFECT_SHARE
+        self.start = pad(start[:, None], (0, rank)) if start is not None and len(start) else None
+        if self.start is not None:
+            doubt = _START_DOUBT * self.membership @ self.start[:, 0].abs()
+            self.typical[:, 0] = self.typical[:, 0].maximum(doubt)
         self.typical_reliability = _RELIABILITY_SCALE if members > 1 else 0.0
         # A judgment is one member's score of one item. Each is computed once, however many pairs use it.
         judgments, index = (pairs.member[:, None] * items + pairs.items).unique(return_inverse=True)
@@ -107,6 +122,7 @@ class Density:
         members = unknowns.tastes.clone()
         members[:, 0] = self._reliability(unknowns)[0]
         slopes = unknowns.slopes * scales.index_select(0, self.group)
+        slopes = slopes if self.start is None else slopes + self.start
         return Draw(slopes, unknowns.effects * scales[-1], scales[-1], members)
 
     def gradient(self, state: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ _LANDMARKS = 1024
 _SAMPLED_PAIRS = 4096
 _CHUNK = 1024  # items whose kernel rows fit the processor's cache
 _NEGLIGIBLE = 2e-5
+_INDICES = ("crossings", "embedding", "named_groups")
 
 
 class FeatureMap(nn.Module):
@@ -32,6 +33,9 @@ class FeatureMap(nn.Module):
 
     Where prompts are embedded apart, three more let a taste depend on the prompt: its cosine with the
     response, and its principal components (topics) times the length and times the linear components.
+
+    An existing reward's score and each of the table's columns is then a group too, a vector by its principal
+    components. With no backbone, the widest vector takes the place of its features.
     """
 
     centre: Tensor  # [width]
@@ -42,6 +46,10 @@ class FeatureMap(nn.Module):
     length_centre: Tensor  # []
     topics: Tensor  # [width, topics]
     crossings: Tensor  # [2, crossings] int64: which topic multiplies which linear component
+    embedding: Tensor  # [2] int64: where the backbone's features lie, if there are others
+    named: Tensor  # [named width, components], from the last features
+    named_groups: Tensor  # [names] int64
+    start: Tensor  # [size], the slopes that give the existing score, if there is one
     shift: Tensor  # [size]
     scale: Tensor  # [size]
     limits: Tensor  # [2, size]
@@ -49,13 +57,22 @@ class FeatureMap(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         for name in FeatureMap.__annotations__:
-            self.register_buffer(name, torch.zeros(0, dtype=torch.int64 if name == "crossings" else None))
+            self.register_buffer(name, torch.zeros(0, dtype=torch.int64 if name in _INDICES else None))
 
     @property
     def groups(self) -> list[int]:
         """The size of each."""
         by_prompt = [1, self.topics.shape[1], self.crossings.shape[1]] if self.topics.numel() else []
-        return [1, OVERLAP_WIDTH, self.linear.shape[1], self.kernel.shape[1], *by_prompt]
+        embedded = [self.linear.shape[1], self.kernel.shape[1]]
+        return [1, OVERLAP_WIDTH, *embedded, *by_prompt, *self.named_groups.tolist()]
+
+    def leading(self, components: int) -> Tensor:
+        """The features for a small model, with at most so many components of any vector: [n] int64."""
+        groups = self.groups
+        kept = [1, OVERLAP_WIDTH, components, *[0] * (len(groups) - 3 - len(self.named_groups))]
+        kept += [components] * len(self.named_groups)
+        parts = zip(torch.arange(sum(groups)).split(groups), kept, strict=True)
+        return torch.cat([own[:most] for own, most in parts])
 
     @classmethod
     def fit(cls, representation: Representation, pairs: Pairs) -> Self:
@@ -65,9 +82,13 @@ class FeatureMap(nn.Module):
         sample = sample.gather(1, representation.key[sample].argsort(dim=1))
         used, index = sample.unique(return_inverse=True)
         seen = representation[used]
-        centre = seen.features.mean(0)
-        centred = seen.features - centre
-        landmarks = normalize(seen.features[seen.key.argsort()[:_LANDMARKS]], dim=-1)
+        fitted, layout = cls(), representation.layout
+        if layout.named:
+            fitted.embedding = torch.tensor([layout.embedding.start, layout.embedding.stop])
+        embedded = fitted._embedded(seen.features)
+        centre = embedded.mean(0)
+        centred = embedded - centre
+        landmarks = normalize(embedded[seen.key.argsort()[: _LANDMARKS if embedded.any() else 1]], dim=-1)
         values, vectors = _leading(_similarity(landmarks, landmarks), _LANDMARKS)
         whitening = vectors / values.sqrt()  # Nystrom: inner products then equal the kernel
 
@@ -79,10 +100,10 @@ class FeatureMap(nn.Module):
             return _leading(compared.T @ compared, count)[1]
 
         linear = components(centred, _LINEAR_COMPONENTS)
-        kernel = whitening @ components(_similarity(seen.features, landmarks) @ whitening, _KERNEL_COMPONENTS)
+        kernel = whitening @ components(_similarity(embedded, landmarks) @ whitening, _KERNEL_COMPONENTS)
         parts = {"centre": centre, "linear": linear, "landmarks": landmarks, "kernel": kernel}
         if seen.prompt is not None and (seen.prompt != seen.prompt[0]).any():
-            prompts = seen.prompt[index[:, 0]]
+            prompts = fitted._embedded(seen.prompt)[index[:, 0]]
             prompts = prompts - (prompt_centre := prompts.mean(0))
             topics = _leading(prompts.T @ prompts, _TOPICS)[1]
             compared = differences(centred @ linear[:, :_CROSSED_COMPONENTS])
@@ -91,17 +112,34 @@ class FeatureMap(nn.Module):
             crossings = torch.stack([largest // max(energy.shape[1], 1), largest % max(energy.shape[1], 1)])
             parts |= {"prompt_centre": prompt_centre, "topics": topics, "crossings": crossings}
             parts["length_centre"] = seen.length.log1p().mean()
-        fitted = cls()
+        if layout.named:
+            blocks = []
+            for span in layout.named.values():
+                own = seen.features[:, span]
+                if own.shape[1] == 1:
+                    blocks.append(torch.ones(1, 1))
+                else:
+                    blocks.append(
+                        own[:0].T if span == layout.embedding else components(own, _LINEAR_COMPONENTS)
+                    )
+            parts["named"] = torch.block_diag(*blocks)
+            parts["named_groups"] = torch.tensor([block.shape[1] for block in blocks])
         for name, part in parts.items():
             setattr(fitted, name, part)
         raw = fitted(seen, scaled=False)
-        length, overlap, *embedded = (differences(raw).square().mean(0) / 2).split(fitted.groups)
+        length, overlap, *others = (differences(raw).square().mean(0) / 2).split(fitted.groups)
         # Each group has unit variance in all. Components keep their proportions: the large ones matter more.
-        variance = torch.cat([length, overlap * OVERLAP_WIDTH, *(v.sum().expand_as(v) for v in embedded)])
+        variance = torch.cat([length, overlap * OVERLAP_WIDTH, *(v.sum().expand_as(v) for v in others)])
         fitted.shift, fitted.scale = raw.mean(0), variance.rsqrt().where(variance > 1e-10, 0)
         # A text far longer or stranger than any in training would otherwise score without bound.
         low, high = ((raw - fitted.shift) * fitted.scale).aminmax(dim=0)
         fitted.limits = torch.stack([low - (high - low) / 2, high + (high - low) / 2])
+        if layout.existing:  # its score is kept as it is, however far out
+            at = len(variance) - fitted.named.shape[1]
+            fitted.scale[at] = fitted.scale[at] or 1
+            fitted.limits[:, at] = torch.tensor([-torch.inf, torch.inf])
+            fitted.start = torch.zeros(len(variance))
+            fitted.start[at] = 1 / fitted.scale[at]
         return fitted
 
     def forward(self, representation: Representation, scaled: bool = True) -> Tensor:
@@ -109,25 +147,34 @@ class FeatureMap(nn.Module):
         if len(representation) > _CHUNK:
             starts = range(0, len(representation), _CHUNK)
             return torch.cat([self(representation[start : start + _CHUNK], scaled) for start in starts])
-        centred = representation.features - self.centre
+        embedded = self._embedded(representation.features)
+        centred = embedded - self.centre
         overlap = representation.overlap
         length, linear = representation.length.log1p()[:, None], centred @ self.linear
         groups = [
             length,
             centred.new_zeros(len(centred), OVERLAP_WIDTH) if overlap is None else overlap,
             linear,
-            fast_linear(_similarity(representation.features, self.landmarks), self.kernel.T),
+            fast_linear(_similarity(embedded, self.landmarks), self.kernel.T),
         ]
         if self.topics.numel():
             assert representation.prompt is not None
-            topics = (representation.prompt - self.prompt_centre) @ self.topics
+            prompt = self._embedded(representation.prompt)
+            topics = (prompt - self.prompt_centre) @ self.topics
             groups += [
-                cosine_similarity(representation.prompt, representation.features)[:, None],
+                cosine_similarity(prompt, embedded)[:, None],
                 topics * (length - self.length_centre),
                 topics[:, self.crossings[0]] * linear[:, self.crossings[1]],
             ]
+        if self.named.numel():
+            groups.append(representation.features[:, -len(self.named) :] @ self.named)
         raw = torch.cat(groups, dim=1)
         return ((raw - self.shift) * self.scale).clamp(*self.limits) if scaled else raw
+
+    def _embedded(self, features: Tensor) -> Tensor:
+        """The part that stands for the text, or a column of zeros: [items, width] -> [items, embedding]."""
+        part = features[:, slice(*self.embedding.tolist())] if len(self.embedding) else features
+        return part if part.shape[1] else features.new_zeros(len(features), 1)
 
 
 def _similarity(rows: Tensor, landmarks: Tensor) -> Tensor:

@@ -37,8 +37,15 @@ class Training:
             raise InputError(f"{feedback.source}: there is no comparison to train on")
         # Variants of a text are one item, unless the comparison is between them: then none gets an effect.
         keys = representation.key.numpy()[feedback.items]
-        contrasted = np.isin(keys, keys[(keys[:, 0] == keys[:, 1]) & np.not_equal(*feedback.items.T), 0])
         merged = feedback.items.ravel()[first_alike(keys.ravel())].reshape(keys.shape)
+        apart = ((keys[:, 0] == keys[:, 1]) & np.not_equal(*feedback.items.T))[:, None].repeat(2, 1)
+        # Nor are they one if the table gives them different features.
+        columns = representation.features[:, representation.layout.encoded :].numpy()
+        variants = merged != feedback.items
+        apart[variants] |= (
+            columns.take(merged[variants], 0) != columns.take(feedback.items[variants], 0)
+        ).any(1)
+        contrasted = np.isin(keys, keys[apart])
         pairs = Pairs.of(replace(feedback, items=np.where(contrasted, feedback.items, merged)))
         # Items are renumbered: first, by key, those in several pairs, which alone get effects; then the rest.
         used, index, uses = pairs.items.unique(return_inverse=True, return_counts=True)
@@ -61,7 +68,8 @@ class Training:
         several = len(active) > 1
         rank = (min(MAX_RANK, len(active)) if rank is None else rank) if several else 0
         compact = replace(pairs, member=member)
-        density = Density(self.features, self.feature_map.groups, self.texts, compact, rank, likelihood)
+        groups, centre = self.feature_map.groups, self.feature_map.start
+        density = Density(self.features, groups, self.texts, compact, rank, likelihood, centre)
         generator = torch.Generator().manual_seed(seed)
         start = torch.randn(sum(density.sizes), generator=generator) * 0.3
         start[-sum(density.sizes[-2:]) :] = 0.5

@@ -114,15 +114,15 @@ class BayesianHead(BasisHead):
         return self.replaced(means=self.means[rows], covariances=self.covariances[rows])
 
     def opened(self) -> Self:
-        """At rank 0 there is one column, so the length, the overlap and some components join it."""
+        """At rank 0 there is one column, so the `leading` features join it."""
         if self.rank:
             return self
-        length, overlap, linear, *_ = self.features.groups
-        added, head = length + overlap + min(linear, _DISSENT_COMPONENTS), self.shared_by(1)
+        leading, head = self.features.leading(_DISSENT_COMPONENTS), self.shared_by(1)
+        added = len(leading)
         for name in _BY_COLUMN:
             if (own := getattr(head, name)) is not None and own.numel():
                 setattr(head, name, pad(own, (0, added)))
-        head.slopes = torch.cat([self.slopes, torch.eye(len(self.slopes), added)], 1)
+        head.slopes = torch.cat([self.slopes, torch.eye(len(self.slopes))[:, leading]], 1)
         certain = _CERTAIN * torch.eye(added)
         head.covariances = torch.stack([torch.block_diag(own, certain) for own in head.covariances])
         return head

@@ -1,7 +1,7 @@
 """A trained reward model: a backbone, a head, and who the head's members are."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
@@ -25,6 +25,8 @@ from hetrlhf.models.reward.soundness import require_sound
 logger = logging.getLogger(__name__)
 
 MemberKind = Literal["population", "annotator", "cluster", "axis"]
+Features = Mapping[str, Sequence[Any]]
+"""By name, a number or a vector for each response."""
 
 
 class RewardModel(nn.Module):
@@ -152,10 +154,16 @@ class RewardModel(nn.Module):
         self.trained = trained_keys(training)
 
     @torch.no_grad()
-    def score(self, prompt: Any, responses: Sequence[str], annotator: str | None = None) -> Tensor:
+    def score(
+        self,
+        prompt: Any,
+        responses: Sequence[str],
+        annotator: str | None = None,
+        features: Features | None = None,
+    ) -> Tensor:
         """One annotator's rewards for a prompt's responses, or the population's: [responses].
 
-        `prompt` is text or a list of chat messages.
+        `prompt` is text or a list of chat messages. `features` has each response's, if the run reads any.
         """
         member = POPULATION
         if annotator is not None:
@@ -163,20 +171,32 @@ class RewardModel(nn.Module):
             member = self.annotators.get(name, POPULATION)
             if name not in self.annotators and len(self.members) > 1:
                 logger.warning(f"{name!r} was not in training, and gets the population's reward.")
-        representation, items = self.represent(prompt, responses)
+        representation, items = self.represent(prompt, responses, features)
         return self.head(representation, items, torch.tensor(member))
 
     @torch.no_grad()
-    def score_members(self, prompt: Any, responses: Sequence[str]) -> Tensor:
+    def score_members(
+        self, prompt: Any, responses: Sequence[str], features: Features | None = None
+    ) -> Tensor:
         """Every member's rewards, in the order of `members`: [responses, members]."""
-        representation, items = self.represent(prompt, responses)
+        representation, items = self.represent(prompt, responses, features)
         return self.head.all_members(representation)[items]
 
-    def represent(self, prompt: Any, responses: Sequence[str]) -> tuple[Representation, Tensor]:
+    def represent(
+        self, prompt: Any, responses: Sequence[str], features: Features | None = None
+    ) -> tuple[Representation, Tensor]:
         """The distinct responses' representation, and each response's place in it [responses]."""
         if isinstance(responses, str):
             raise TypeError("responses is a list of texts; pass [response] for one")
-        feedback = read_feedback([{"prompt": prompt, "response": response} for response in responses])
+        wanted, given = self.backbone.parts.columns, features or {}
+        if given.keys() != wanted.keys() or any(len(own) != len(responses) for own in given.values()):
+            raise InputError(f"this run reads the features {list(wanted)}, with a value for each response")
+        values = {name: [np.asarray(each).tolist() for each in own] for name, own in given.items()}
+        rows = [
+            {"prompt": prompt, "response": response} | {name: own[at] for name, own in values.items()}
+            for at, response in enumerate(responses)
+        ]
+        feedback = read_feedback(rows, features=wanted)
         return self.backbone.represent(feedback), torch.from_numpy(feedback.items[:, 0])
 
     def represent_samples(self, prompts: Sequence[Prompt], texts: list[str]) -> Representation:

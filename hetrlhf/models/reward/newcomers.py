@@ -9,6 +9,9 @@ from torch import Tensor
 
 from hetrlhf.feedback.identity import trained_keys
 from hetrlhf.feedback.records import Feedback
+from hetrlhf.models.bayesian.baselines import existing_only
+from hetrlhf.models.bayesian.fit import Training
+from hetrlhf.models.existing_head import ExistingHead
 from hetrlhf.models.head import POPULATION
 from hetrlhf.models.members import EVERYONE
 from hetrlhf.models.pairs import Pairs
@@ -17,6 +20,14 @@ from hetrlhf.models.reward.model import RewardModel
 from hetrlhf.models.scorer import Prior, Scorer
 
 _DISSENT_LOG_ODDS = math.log(10)
+
+
+def acquainted(model: RewardModel, representation: Representation, compared: Feedback) -> RewardModel:
+    """The same scores. A checkpoint has seen no texts, so these say in which ways a person may differ."""
+    if isinstance(model.head, ExistingHead):
+        model = model.with_head(existing_only(Training(representation, compared), model.head.likelihood))
+        model.summarise(representation, compared)
+    return model
 
 
 def open_to_newcomers(model: RewardModel) -> tuple[RewardModel, Prior]:
@@ -42,6 +53,7 @@ def with_newcomers(model: RewardModel, representation: Representation, feedback:
 
     A newcomer to a pooled run shares its one member, unless their labels show that they differ.
     """
+    model = acquainted(model, representation, feedback)
     names, pairs, clusters = feedback.annotators, Pairs.of(feedback), model.clusters
     if clusters:
         clusters = clusters | dict(zip(names, _likeliest_clusters(model, representation, pairs), strict=True))

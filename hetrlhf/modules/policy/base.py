@@ -12,6 +12,7 @@ from hetrlhf.data.loader import Batch
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.identity import prompt_keys
 from hetrlhf.feedback.records import TRAIN, Feedback, group_indices
+from hetrlhf.models.config import NO_BACKBONE
 from hetrlhf.models.members import largest_member
 from hetrlhf.models.policy import Policy
 from hetrlhf.models.policy.sampling import sample
@@ -42,6 +43,8 @@ class PolicyModule(FeedbackModule):
 
     def check(self, feedback: Feedback) -> None:
         super().check(feedback)
+        if feedback.features or self.backbone_config.name == NO_BACKBONE:
+            raise InputError("a policy reads text alone: it needs a backbone, and takes no data.features")
         if self.backbone_config.frozen == 1:
             raise InputError("a policy has no head to train, so model.backbone.frozen must be under 1")
 

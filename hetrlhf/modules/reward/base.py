@@ -13,13 +13,14 @@ from hetrlhf.data.loader import Batch, Batching
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import TRAIN, VALIDATION, Feedback, Kind
 from hetrlhf.metrics.measure import log_loss, measure, metric_for
-from hetrlhf.models.backbone import Backbone, BackboneConfig
+from hetrlhf.models.backbone import Backbone, BackboneConfig, open_backbone
 from hetrlhf.models.descent import seeded
 from hetrlhf.models.representation import Representation
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.models.reward.soundness import require_sound
 from hetrlhf.modules.base import FeedbackModule, Rows
 from hetrlhf.modules.optimizer import OptimizerConfig, adamw
+from hetrlhf.runs.manifest import source_config
 from hetrlhf.runs.reward import packed, unpacked
 from hetrlhf.runtime.devices import working_on
 from hetrlhf.training.bank import FeatureBank
@@ -81,8 +82,12 @@ class RewardModule(FeedbackModule):
         """Whether the second stage begins with the head's own `fit`."""
         return not self.takes_steps()
 
+    def check(self, feedback: Feedback) -> None:
+        super().check(feedback)
+        self.backbone_config.require_something_to_read(feedback)
+
     def load_backbone(self) -> Backbone:
-        return Backbone(self.source_config())
+        return open_backbone(source_config(self.backbone_config, for_reward=True))
 
     def record_losses(self, representation: Representation, feedback: Feedback) -> Tensor:
         """[records], for records whose items index `representation`."""
@@ -110,6 +115,8 @@ class RewardModule(FeedbackModule):
             self.working = unpacked(self.backbone, *checkpoint["working"]).train()
 
     def make_bank(self, feedback: Feedback) -> FeatureBank:
+        if not hasattr(self, "working"):
+            self.backbone.fit_columns(feedback.part(TRAIN))
         return FeatureBank(self.backbone, feedback)
 
     def build(self, feedback: Feedback) -> None:

@@ -52,8 +52,12 @@ class ClusteredReward(SharedReward):
             raise InputError(
                 f"{feedback.source}: {self.clusters} clusters need as many annotators, not {count}"
             )
-        if self.shared_run and read_manifest(self.shared_run).get("member_kind") != "annotator":
+        if not self.shared_run:
+            return
+        if (shared := read_manifest(self.shared_run)).get("member_kind") != "annotator":
             raise InputError(f"{self.shared_run}: not a shared run: it has no head for each annotator")
+        if (names := list(shared.get("features", ()))) != list(feedback.features):
+            raise InputError(f"{self.shared_run}: set data.features to that run's, {names}")
 
     def has_rivals(self) -> bool:
         return False  # clusters were asked for

@@ -3,6 +3,8 @@
 import copy
 from typing import ClassVar, Literal
 
+import torch
+
 from hetrlhf.data.datamodule import run_seed
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback
@@ -12,7 +14,7 @@ from hetrlhf.models.bayesian import BayesianHead
 from hetrlhf.models.descent import seeded
 from hetrlhf.models.head import Head, HeadType
 from hetrlhf.models.likelihood import Likelihood
-from hetrlhf.models.linear_head import LinearHead
+from hetrlhf.models.linear_head import LinearHead, starting_weights
 from hetrlhf.models.representation import Representation
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.models.storable import described
@@ -87,16 +89,25 @@ class PooledReward(RewardModule):
 
     def start(self, backbone: Backbone, training: Feedback) -> RewardModel:
         width, members = backbone.width, len(training.annotators) if self.personal else 1
+        # A few gradient steps would not find the weight of one good column among hundreds of features.
+        started = backbone.parts.existing or (bool(backbone.columns) and self.takes_steps())
         if self.aside.head:
             head = self.aside.head(width, members)
             self.hparams["head"] = described(head)  # in a checkpoint, this stands in for what made it
         elif self.bayesian and self.personal:  # low-rank and shrunk, so the features suit the final head
-            head = LinearHead(width, members, _WORKING_RANK, ridge=self.ridge, tied=True)
+            head = LinearHead(width, members, _WORKING_RANK, ridge=self.ridge, tied=True, started=started)
         else:
-            head = LinearHead(width, members, self.projection, self.bound, self.link, self.ridge)
+            head = LinearHead(
+                width, members, self.projection, self.bound, self.link, self.ridge, started=started
+            )
         if not isinstance(head, Head) or (self.takes_steps() and not list(head.parameters())):
             raise InputError("model.head must make a Head, with parameters unless the backbone is frozen")
         head.likelihood = copy.deepcopy(self.aside.likelihood or head.likelihood)
+        if started and not self.aside.head:
+            unread = backbone.described(
+                training, torch.zeros(len(training.responses), backbone.parts.encoded)
+            )
+            head.start = starting_weights(unread, training, head.likelihood)
         make = RewardModel.personal if self.personal else RewardModel.pooled
         return make(backbone, head, training.annotators)
 
