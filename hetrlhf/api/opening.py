@@ -30,7 +30,7 @@ def about_run(run: Any, expected: Literal["reward", "policy"] | None = "reward")
     kind = "reward" if hasattr(run, "head") else "policy"
     if expected not in (None, kind):
         raise InputError(f"a {expected} is needed here, and this model is a {kind}")
-    return vars(run) | {"type": kind, "features": run.backbone.parts.columns if kind == "reward" else {}}
+    return vars(run) | {"type": kind, "features": run.features if kind == "reward" else {}}
 
 
 def require_preferences(run: Run, command: str) -> dict[str, Any]:

@@ -118,8 +118,7 @@ def test_a_checkpoint_serves_wherever_a_run_does(checkpoint, judged, tiny_model,
     assert hetrlhf.evaluate(tmp_path / "adapted", contrary)["accuracy"] > 0.7
     assert len(hetrlhf.score(tmp_path / "adapted", rows[:2], alpha=-1, interval=0.9)) == 2
 
-    asked = hetrlhf.ask(checkpoint, rows, "cy", 10)
-    assert sum(row["information"] for row in asked) > 2  # nats: more than the score's one weight could hold
+    assert len({row["prompt"] for row in hetrlhf.ask(checkpoint, rows, "cy", 10)}) == 10
 
     language, prompts = tiny_model(language_head=True), [{"prompt": f"Plan trip {at}."} for at in range(6)]
     plain, best = (

@@ -103,12 +103,13 @@ def test_projected_states_and_offset_positions(tmp_path, monkeypatch, architectu
     torch.testing.assert_close(cached, computed)
 
 
-def test_a_multimodal_model_with_no_language_model_is_refused(tmp_path):
+def test_a_model_of_two_towers_gives_its_text_tower(tmp_path):
     small = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.CLIPConfig(text_config=small, vision_config=small)
-    transformers.CLIPModel(config).save_pretrained(tmp_path)
-    with pytest.raises(InputError, match="reads more than text"):
-        Backbone(BackboneConfig(str(tmp_path)))
+    (whole := transformers.CLIPModel(config)).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    models, ids = (Backbone(BackboneConfig(str(tmp_path), 1)).model, whole.text_model), torch.tensor([[5, 6]])
+    torch.testing.assert_close(*(model(input_ids=ids).last_hidden_state for model in models))
 
 
 def test_a_backbone_that_bfloat16_would_ruin_stays_in_float32(tiny_model):

@@ -75,6 +75,12 @@ class RewardModel(nn.Module):
         members = [str(cluster) for cluster in range(head.count)]
         return cls(backbone, head, "cluster", members, clusters, clusters)
 
+    @property
+    def features(self) -> dict[str, int]:
+        """The size of each feature that it reads from a table."""
+        columns = getattr(self.backbone, "columns", None)  # anything that can `represent` may stand in
+        return columns.sizes if columns else {}
+
     def with_head(self, head: Head) -> Self:
         """The same members, on another head."""
         return type(self)(self.backbone, head, self.member_kind, self.members, self.annotators, self.clusters)
@@ -188,7 +194,7 @@ class RewardModel(nn.Module):
         """The distinct responses' representation, and each response's place in it [responses]."""
         if isinstance(responses, str):
             raise TypeError("responses is a list of texts; pass [response] for one")
-        wanted, given = self.backbone.parts.columns, features or {}
+        wanted, given = self.features, features or {}
         if given.keys() != wanted.keys() or any(len(own) != len(responses) for own in given.values()):
             raise InputError(f"this run reads the features {list(wanted)}, with a value for each response")
         values = {name: [np.asarray(each).tolist() for each in own] for name, own in given.items()}
