@@ -25,6 +25,8 @@ SAMPLING = "--max_new_tokens 4 --precision fp32"
 COMMAND_LINES = {
     "compare": "compare {0}/people.jsonl --backbone {0}/encoder",
     "score": "score {0}/compared/best {0}/people.jsonl --interval",
+    "score by a checkpoint": "score {0}/classifier {0}/people.jsonl",
+    "score with no backbone": "score {0}/columns {0}/people.jsonl --interval",
     "score aggregated": "score {0}/reward {0}/votes.jsonl --alpha -1 --interval",
     "evaluate": "evaluate {0}/reward {0}/votes.jsonl",
     "evaluate a policy": "evaluate {0}/policy {0}/prompts.jsonl --reward {0}/reward " + SAMPLING,
@@ -44,6 +46,8 @@ def inputs(tmp_path_factory):
     folder = cases.write_inputs(tmp_path_factory.mktemp("inputs"))
     cases.fit(folder, "cluster_dpo", folder / "policy")
     people = tiny.simulated_rows(annotators=5, labels=20, noise=0.1)
+    people = [row | {f"{side}_size": len(row[side]) for side in ("chosen", "rejected")} for row in people]
+    tiny.build(folder / "classifier", "bert", labels=1)
     opinions = [
         {"prompt": "p", "response": r, "annotator": a, "probability": 0.5} for r in "xy" for a in "ab"
     ]
@@ -51,6 +55,7 @@ def inputs(tmp_path_factory):
     for name, rows in (tables | {"prompts": [{"prompt": "Plan a trip."}, {"prompt": "Go."}]}).items():
         tiny.write_rows(folder / f"{name}.jsonl", rows)
     hetrlhf.compare(people[:80], tiny.build(folder / "encoder", "bert"), folder / "compared")
+    tiny.fit("pooled", "none", people, folder / "columns", data__features=["size"], model__estimator="plain")
     plan = {"experiment": 1, "title": "One", "data": str(folder / "votes.jsonl"), "seeds": [0]}
     plan |= {"backbones": {"tiny": {"name": str(folder / "encoder")}}, "variants": {"Naive": {}}}
     plan |= {"reward": {"config": "conf/reward/pooled.yaml"}, "in_process": True}
@@ -121,6 +126,20 @@ def test_a_resumed_run_ends_as_on_the_cpu(inputs, tmp_path, case):
     cases.assert_same_run(tmp_path / "gpu", tmp_path / "cpu", 1e-2)
 
 
+@pytest.mark.parametrize("start", ["classifier", "none"])
+def test_a_fit_from_existing_scores_ends_as_on_the_cpu(inputs, tmp_path, start):
+    settings = {"data.path": inputs / "people.jsonl", "data.features": ["size"], "trainer.max_steps": 2}
+    if start == "none":
+        settings |= {"model.backbone.name": start, "model.backbone.frozen": 1}
+    else:
+        settings |= {"model.backbone.name": inputs / start}
+    cases.fit(inputs, "pooled", tmp_path / "cpu", settings=settings)
+    with gpu_with_own_cache(tmp_path) as gpu:
+        cases.fit(inputs, "pooled", tmp_path / "gpu", settings=settings | ON_CUDA)
+    assert gpu.operations
+    cases.assert_same_run(tmp_path / "gpu", tmp_path / "cpu", 1e-2)
+
+
 @pytest.mark.parametrize("case", ["shared", "dpo", "ppo"])
 def test_the_defaults_pick_the_gpu_and_bfloat16(inputs, tmp_path, case):
     defaults = dict.fromkeys(("trainer.accelerator", "trainer.precision", "model.estimator"))
@@ -139,7 +158,7 @@ def test_a_command_gives_what_it_gives_on_the_cpu(inputs, tmp_path, name):
         assert main([*arguments, "--out", str(tmp_path / "cpu")]) == 0
     with gpu_with_own_cache(tmp_path) as gpu:
         assert main([*arguments, "--out", str(tmp_path / "gpu")]) == 0
-    assert bool(gpu.operations) == (name not in ("pool", "export"))
+    assert bool(gpu.operations) == (name not in ("pool", "export", "score with no backbone"))
     found, expected = (dict(cases.leaves(results(tmp_path / place, inputs))) for place in ("gpu", "cpu"))
     assert expected and found == {
         path: pytest.approx(value, rel=1e-2, abs=1e-2) if isinstance(value, float) else value
