@@ -2,25 +2,24 @@
 
 python benchmarks/peers.py tune [--data FOLDER]     each peer's settings, chosen on validation rows
 python benchmarks/peers.py test [--data FOLDER]     test rows, over seeds, at the settings that `tune` wrote
-python benchmarks/peers.py folds [--data FOLDER]    known text, new text and new people: `hetrlhf.benchmark`
+python benchmarks/peers.py folds [--data FOLDER]    new text and new people, on folds of the training rows
 """
 
 import argparse
 import json
-from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 import numpy as np
 import torch
 
-import hetrlhf
+from hetrlhf.analysis import study, validation
 from hetrlhf.analysis.candidates import Extras
 from hetrlhf.api.compare import DEFAULT_BACKBONE
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import TEST, TRAIN, Feedback
-from hetrlhf.feedback.splits import folds
+from hetrlhf.feedback.splits import folds, usual_unit
 from hetrlhf.metrics.measure import measure, metric_for
 from hetrlhf.models.backbone import Backbone, BackboneConfig
 from hetrlhf.models.bayesian import BayesianHead
@@ -30,11 +29,11 @@ from hetrlhf.models.representation import Representation
 from hetrlhf.models.reward import RewardModel
 
 PEERS = {"lore": LoRe, "pal": PAL, "vpl": VPL}
-# Besides these, every fit chooses its own number of steps.
+# The search starts in the middle of each list. Besides these, every fit chooses its own number of steps.
 GRIDS = {
-    "lore": {"rank": [2, 6], "ridge": [0.3, 1.5, 6.0]},
-    "pal": {"prototypes": [2, 6], "scale": [0.5, 1.2, 2.5]},
-    "vpl": {"beta": [0.005, 0.05], "ridge": [30, 200, 1200]},
+    "lore": {"rank": [2, 6, 16], "ridge": [0.004, 0.02, 0.1, 0.4, 1.5, 6.0, 25.0]},
+    "pal": {"scale": [0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0], "prototypes": [6]},
+    "vpl": {"ridge": [0.3, 3, 20, 120, 600, 3000, 15000], "beta": [0.01]},
 }
 CHOSEN = Path(__file__).with_suffix(".json")
 _ENOUGH_TO_CHOOSE = 600
@@ -58,18 +57,31 @@ def tune(name: str, feedback: Feedback, items: Representation, _: list[int]) -> 
         splits.append([training.select(mask) for mask in masks])
         if sum(len(held) for _, held in splits) >= _ENOUGH_TO_CHOOSE or len(splits) == 2:
             break
-    chosen = {}
-    for peer, grid in GRIDS.items():
-        tried = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
-        losses = [
-            sum(measured(partial(PEERS[peer], **own), items, *split, 0)[1] for split in splits)
-            for own in tried
-        ]
-        chosen[peer] = tried[int(np.argmin(losses))]
-        print(name, peer, chosen[peer], np.round(losses, 3) / len(splits), flush=True)
-    CHOSEN.write_text(
-        json.dumps((json.loads(CHOSEN.read_text()) if CHOSEN.exists() else {}) | {name: chosen})
-    )
+
+    def loss(peer: str, settings: dict[str, float]) -> float:
+        found = np.mean([measured(partial(PEERS[peer], **settings), items, *split, 0)[1] for split in splits])
+        print(name, peer, settings, f"{found:.3f}", flush=True)
+        return found
+
+    chosen = {peer: descend(grid, partial(loss, peer)) for peer, grid in GRIDS.items()}
+    before = json.loads(CHOSEN.read_text()) if CHOSEN.exists() else {}
+    CHOSEN.write_text(json.dumps(before | {name: chosen}, indent=2) + "\n")
+
+
+def descend(grid: dict[str, list[float]], loss: Callable[[dict[str, float]], float]) -> dict[str, float]:
+    """Move one setting after another along its list, for as long as the loss falls."""
+    best = {setting: values[len(values) // 2] for setting, values in grid.items()}
+    least = loss(best)
+    for setting, values in grid.items():
+        middle = len(values) // 2
+        for side in (values[:middle][::-1], values[middle + 1 :]):
+            for value in side:
+                if (found := loss(tried := best | {setting: value})) >= least:
+                    break
+                best, least = tried, found
+            if best[setting] != values[middle]:
+                break
+    return best
 
 
 def tuned(name: str) -> dict[str, HeadType]:
@@ -86,17 +98,19 @@ def test(name: str, feedback: Feedback, items: Representation, seeds: list[int])
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
-def on_folds(name: str, feedback: Feedback, _: Representation, seeds: list[int]) -> None:
-    found = defaultdict(lambda: defaultdict(list))
-    for row in hetrlhf.benchmark(feedback.part(TRAIN).compact(), tuned(name), DEFAULT_BACKBONE, seeds=seeds):
-        found[row["setting"]][row["model"]].append(row)
-    for setting, models in found.items():
-        cells = []
-        for rows in (models[model] for model in (*PEERS, "pooled", "shared")):
+def on_folds(name: str, feedback: Feedback, items: Representation, seeds: list[int]) -> None:
+    """Two of the settings of `hetrlhf.benchmark`. A star marks a log loss that is surely below ours."""
+    pairs, extras = feedback.part(TRAIN).pairs(), Extras(tuned(name))
+    units = {"new text": "prompt" if usual_unit(pairs) == "prompt" else "response", "new people": "annotator"}
+    for setting, unit in units.items():
+        held = [validation.cross_validate(items, pairs, unit, seed, (), extras=extras) for seed in seeds]
+        by_seed, cells = [study.measured(own, PEERS) for own in held], []
+        for model in (*PEERS, "pooled", "shared"):
+            rows = [own[model] for own in by_seed]
             accuracy, loss = (np.mean([row[key] for row in rows]) for key in ("accuracy", "log_loss"))
             wins = all(row["over_shared"]["log_loss"]["low"] > 0 for row in rows)
             cells.append(f"{100 * accuracy:.1f}, {loss:.3f}" + "*" * wins)
-        print(f"| {name} | {setting} | {' | '.join(cells)} |", flush=True)
+        print(f"| {name} | {setting} | {len(held[0].pairs):,} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
@@ -108,7 +122,9 @@ def main() -> None:
     )
     parser.add_argument("--sets", nargs="*", default=[""], help="parts of the files' names")
     parser.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2])
+    parser.add_argument("--held_out", type=int, default=500, help="`folds` stops at so many comparisons")
     arguments = parser.parse_args()
+    validation.ENOUGH_TO_MEASURE = arguments.held_out
     backbone = Backbone(BackboneConfig(DEFAULT_BACKBONE, frozen=1))
     for path in (
         path for part in arguments.sets for path in sorted(arguments.data.glob(f"*{part}*.jsonl.gz"))
