@@ -11,6 +11,7 @@ from itertools import compress, count, islice
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import orjson
 
 from hetrlhf.errors import InputError
@@ -189,6 +190,8 @@ def _read_csv(file: IO[str], name: str) -> Iterator[Table]:
         chunk = [row for row in chunk if row[0] not in ragged] if ragged else chunk
         columns = {column: [cells[at] for _, cells in chunk] for at, column in enumerate(header) if column}
         table = Table(name, dict(columns), [number for number, _ in chunk], typed=False, notes=notes)
+        again = np.array([cells[1:] == written[1:] != [] for _, cells in chunk], bool)  # files were joined
+        table = table.without(again, "they repeat the header")
         yield replace(table, broken=BadRows(ragged)) if ragged else table
 
 

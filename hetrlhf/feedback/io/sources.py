@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -15,7 +15,7 @@ from hetrlhf.feedback.io import polis, tldr
 from hetrlhf.feedback.io.downloads import downloaded
 from hetrlhf.feedback.io.folders import SPLIT_WORD, table_files
 from hetrlhf.feedback.io.formats import read_table, table_suffix
-from hetrlhf.feedback.io.tables import CHUNK_ROWS, Table, tables_of_arrow, tables_of_rows
+from hetrlhf.feedback.io.tables import CHUNK_ROWS, Table, column_names, tables_of_arrow, tables_of_rows
 
 logger = logging.getLogger(__name__)
 
@@ -70,10 +70,16 @@ def _read_object(source: Any, name: str) -> Iterator[Table]:
     elif hasattr(source, "with_format"):
         yield from tables_of_arrow(source.with_format("arrow").iter(CHUNK_ROWS), name)
     elif hasattr(source, "notna"):
+        source = source.reset_index([level for level in source.index.names if level not in (None, *source)])
+        column_names(list(source), name)  # of two with one name, pandas would drop the first
         rows = source.astype(object).where(source.notna(), None).to_dict("records")
         yield from (replace(table, typed=False) for table in tables_of_rows(rows, name))
-    else:
+    elif hasattr(source, "to_batches"):
+        yield from tables_of_arrow(source.to_batches(CHUNK_ROWS), name)
+    elif isinstance(source, Iterable):
         yield from tables_of_rows(source, name)
+    else:
+        raise InputError(f"{name} must be a path, a table or rows, not {type(source).__name__}")
 
 
 def _split_of(part: str) -> str | None:
