@@ -1,5 +1,6 @@
 """The VCG mechanism (Eq I.3) for any convex divergence and constraints, solved with cvxpy."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,9 @@ from hetrlhf.functional.pooling import log_opinions
 
 TotalDivergence = Callable[[np.ndarray, Any], Any]
 """From opinions [members, answers] and a cvxpy pool [answers] to the convex sum of their divergences."""
+
+# Nearer than this to 0 or 1, the divergence is a small difference of large terms, lost in the solver's error.
+_NEAR = 0.01
 
 
 class Outcome(NamedTuple):
@@ -67,6 +71,13 @@ def alpha_divergence(alpha: float) -> TotalDivergence:
     alpha = finite_alpha(alpha)
 
     def total(opinions: np.ndarray, pool: Any) -> Any:
+        limit = float(alpha > 0.5)
+        if not 0 < abs(alpha - limit) < _NEAR or not (limit or opinions.all()):
+            return exact(alpha, opinions, pool)
+        far, share = limit + math.copysign(_NEAR, alpha - limit), abs(alpha - limit) / _NEAR
+        return (1 - share) * exact(limit, opinions, pool) + share * exact(far, opinions, pool)
+
+    def exact(alpha: float, opinions: np.ndarray, pool: Any) -> Any:
         if alpha <= 0 and not opinions.all():
             raise InputError("at alpha <= 0 a zero makes the divergence infinite; drop the vetoed answers")
         if alpha == 0:

@@ -91,11 +91,11 @@ def test_cvxpy_agrees_with_the_closed_form(alpha):
     np.testing.assert_allclose(outcome.costs, vcg_costs(PROFILE, alpha), atol=2e-4)
 
 
-@pytest.mark.parametrize("alpha", [4e-4, 0.9996, 1.0004])
-def test_cvxpy_does_not_round_an_alpha_near_0_or_1(alpha):
-    np.testing.assert_allclose(
-        solve_mechanism(PROFILE, alpha).pooled, pool_opinions(PROFILE, alpha), atol=2e-3
-    )
+@pytest.mark.parametrize("alpha", [-1e-5, 4e-4, 0.008, 0.9996, 1.00001, 1.0004])
+def test_cvxpy_stays_accurate_at_an_alpha_near_0_or_1(alpha):
+    pooled, costs = solve_mechanism(PROFILE, alpha)
+    np.testing.assert_allclose(pooled, pool_opinions(PROFILE, alpha), atol=3e-4)
+    np.testing.assert_allclose(costs, vcg_costs(PROFILE, alpha), rtol=3e-3)
 
 
 def squared_distance(opinions, pool):
