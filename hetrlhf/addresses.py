@@ -9,6 +9,10 @@ _LOGIN = re.compile(rf"({_SCHEME})(?:[^/?#]*@|[^/?#:\[]+:(?!\d*(?:[/?#:]|$)).*@)
 _IN_TEXT = re.compile(rf"\b{_SCHEME}\S*[^\s'\".,:;)]")
 
 
+def is_address(name: str) -> bool:
+    return re.match(_SCHEME, name) is not None
+
+
 def public_name(name: str) -> str:
     """An address without its login, query and fragment; any other name as it is."""
     return re.split("[?#]", _LOGIN.sub(r"\1", name))[0] if re.search(_SCHEME, name) else name

@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 import uuid
+import zlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 import filelock
 import orjson
 
+from hetrlhf.addresses import is_address
 from hetrlhf.errors import InputError
 
 _NOT_JSON = (".csv", ".tsv", ".parquet", ".xlsx", ".gz")
@@ -25,8 +27,6 @@ _OUTPUT_LINES = re.compile(
     r"|prompt responses pooled costs( log_costs)?"
 )
 _RESPONSE_LINES = re.compile(r"prompt response( annotator)?")
-# Those are also the fields of people's demonstrations, so `generate` adds a space, which JSON ignores.
-_GENERATED = b" \n"
 
 
 def cache_folder() -> Path:
@@ -83,6 +83,8 @@ def require_output_file(out: str | Path | None, *inputs: object) -> None:
 
 def require_writable(out: str | Path) -> None:
     """Try writing where `out` will be, since permissions alone do not tell; and tidy that place."""
+    if is_address(str(out)):
+        raise InputError(f"{out} is an address, and outputs are written only to disk")
     try:
         path = Path(out).resolve()
         with suppress(FileNotFoundError):
@@ -91,6 +93,8 @@ def require_writable(out: str | Path) -> None:
         tempfile.TemporaryFile(dir=home).close()
     except (OSError, RuntimeError) as error:  # the second is Python 3.12's, for a loop of links
         raise InputError(f"{out} cannot be written: {getattr(error, 'strerror', error)}") from None
+    if any(folder.name == "model" and (folder / "model.json").is_file() for folder in path.parents):
+        raise InputError(f"{out} is inside a run's model, which would then count as damaged")
     for folder in {home, path.parent}:
         remove_abandoned(folder)
 
@@ -103,9 +107,15 @@ def write_json(path: str | Path, value: Any) -> None:
 
 
 def write_json_lines(path: str | Path, rows: Iterable[Any], generated: bool = False) -> None:
-    ending = _GENERATED if generated else b"\n"
+    lines = (orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY) for row in rows)
     with atomic(path) as scratch, scratch.open("wb") as file:
-        file.writelines(orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY) + ending for row in rows)
+        file.writelines(_sealed(line) if generated else line + b"\n" for line in lines)
+
+
+def _sealed(line: bytes) -> bytes:
+    """With its checksum in white space, which JSON ignores: a response may be a person's, or edited."""
+    checksum = zlib.crc32(line)
+    return line + bytes(b" \t"[checksum >> bit & 1] for bit in range(16)) + b"\n"
 
 
 @contextmanager
@@ -146,7 +156,7 @@ def _is_output(path: Path) -> bool:
         file.seek(0)
         for line in file:
             fields = " ".join(orjson.loads(line))
-            generated = line.endswith(_GENERATED) and _RESPONSE_LINES.fullmatch(fields)
+            generated = _RESPONSE_LINES.fullmatch(fields) and line == _sealed(line.rstrip())
             if not (generated or _OUTPUT_LINES.fullmatch(fields)):
                 return False
         return True

@@ -66,6 +66,21 @@ def test_each_command_replaces_an_empty_file_and_its_own_output(commands, tmp_pa
     commands["score"](tmp_path / "generate.jsonl")
 
 
+def test_a_response_that_was_edited_by_hand_is_kept(commands, tmp_path):
+    commands["generate"](out := tmp_path / "responses.jsonl")
+    out.write_bytes(out.read_bytes().replace(b'"response":"', b'"response":"Better: '))
+    with pytest.raises(InputError, match="never overwritten"):
+        commands["generate"](out)
+    assert read_feedback(out).responses[0].startswith("Better:")
+
+
+def test_no_output_spoils_a_run(tiny_model, tmp_path):
+    run = fit("pooled", tiny_model(), ROWS, tmp_path / "run").run_dir
+    with pytest.raises(InputError, match="inside a run's model"):
+        hetrlhf.score(run, ROWS, run / "model/backbone/scores.jsonl")
+    assert len(hetrlhf.score(run, ROWS, run / "scores.jsonl")) == len(ROWS)
+
+
 def test_the_current_folder_is_filled_and_stays_itself(tiny_model, tmp_path, monkeypatch):
     run = fit("pooled", tiny_model(), ROWS, tmp_path / "run").run_dir
     (here := tmp_path / "here").mkdir(mode=0o700)

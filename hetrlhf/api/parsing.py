@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import pydoc
+import re
 from argparse import ArgumentError
 from datetime import date, timedelta
 from enum import Enum
@@ -12,7 +13,7 @@ from typing import Any
 from jsonargparse import ArgumentParser, Namespace
 from lightning import Trainer
 
-from hetrlhf.addresses import public_name
+from hetrlhf.addresses import is_address, public_name, without_secrets
 from hetrlhf.api.arguments import Setting, merged, one_line
 from hetrlhf.data import FeedbackDataModule
 from hetrlhf.errors import InputError
@@ -20,6 +21,9 @@ from hetrlhf.modules import FeedbackModule
 
 _TRAINER_DEFAULTS = {"num_sanity_val_steps": 0, "log_every_n_steps": 1, "enable_model_summary": False}
 _MODEL = "model.class_path"
+_SECRET = re.compile(
+    r"(?i)(\w*(api_?key|password|secret(_key)?)|((access|api|auth|hf)_)?token)"
+)  # a logger's
 
 
 def make_parser() -> ArgumentParser:
@@ -59,13 +63,15 @@ def recorded(value: Any) -> Any:
     if isinstance(value := _plain(value), Namespace):
         value = value.as_dict()
     if isinstance(value, dict):
-        return {name: recorded(each) for name, each in value.items()}
+        return {name: None if _SECRET.fullmatch(str(name)) else recorded(own) for name, own in value.items()}
     if isinstance(value, list | tuple | set):
         return [recorded(each) for each in value]
     if isinstance(value, timedelta | Enum):
         return value.name if isinstance(value, Enum) else str(value)
-    if isinstance(value, str | int | float | None):
-        return public_name(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return public_name(value) if is_address(value) else without_secrets(value)
+    if isinstance(value, int | float | None):
+        return value
     if isinstance(value, partial) and isinstance(value.func, type) and not value.args:
         return {"class_path": _name(value.func), "init_args": recorded(value.keywords)}
     if isinstance(value, partial):

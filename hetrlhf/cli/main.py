@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from hetrlhf.addresses import without_secrets
 from hetrlhf.errors import InputError
 
 COMMANDS = {
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _dispatch(argv)
     except (InputError, OSError) as error:
-        print(f"hetrlhf: error: {error}", file=sys.stderr)
+        print(f"hetrlhf: error: {without_secrets(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -9,6 +9,7 @@ import pandas
 import pytest
 import yaml
 from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.loggers import CSVLogger
 
 import hetrlhf
 from hetrlhf import InputError
@@ -69,6 +70,20 @@ def printed(capsys, *arguments):
 
 def stored_arguments(configured):
     return yaml.safe_load(configured.stored)["model"]["init_args"]
+
+
+class KeyedLogger(CSVLogger):
+    def __init__(self, save_dir: str, api_key: str) -> None:
+        super().__init__(save_dir)
+        self.api_key = api_key
+
+
+def test_a_stored_config_loses_keys_and_keeps_text_that_mentions_an_address(tmp_path):
+    logger = {"class_path": f"{__name__}.KeyedLogger", "save_dir": str(tmp_path), "api_key": "SECRET"}
+    prefix = "Is https://example.org safe? Answer #1: "
+    configured = Configured.of([SHARED], {"trainer.logger": logger, "model.backbone.prefix": prefix})
+    assert configured.trainer.logger.api_key == "SECRET" and "SECRET" not in configured.stored
+    assert stored_arguments(configured)["backbone"]["prefix"] == prefix
 
 
 def test_a_nested_setting_can_be_null_and_leaves_its_neighbours(capsys):

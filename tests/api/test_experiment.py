@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import hetrlhf
 from hetrlhf import InputError
+from hetrlhf.api.arguments import flattened
 from hetrlhf.cli.main import main
 from hetrlhf.experiments import stages as experiment_runs
 from hetrlhf.experiments.figure2 import summarise
@@ -210,6 +211,18 @@ def test_experiment_2_shows_each_alphas_own_outputs(model, votes, tmp_path, monk
 def test_the_papers_other_configs_take_a_step(name, model, votes, tmp_path):
     settings = QUICK | {"model.backbone.name": model, "data.path": votes, "trainer.max_steps": 1}
     assert hetrlhf.fit(PAPER / f"{name}.yaml", settings, run_dir=tmp_path).metrics["steps"] == 1
+
+
+def test_wherever_the_paper_s_gpt_j_is_named_so_is_a_tokenizer():
+    named = [
+        (settings, name)
+        for settings in (flattened(yaml.safe_load(path.read_text())) for path in PAPER.glob("*.yaml"))
+        for name, value in settings.items()
+        if value == "CarperAI/openai_summarize_tldr_sft"
+    ]
+    assert {own.get(name.removesuffix("name") + "tokenizer") for own, name in named} == {
+        "EleutherAI/gpt-j-6b"
+    }
 
 
 @pytest.mark.parametrize("plan", sorted(path.name for path in PAPER.glob("experiment*.yaml")))

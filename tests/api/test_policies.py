@@ -258,3 +258,11 @@ def test_bad_settings_are_refused_before_a_model_loads(
     with pytest.raises(InputError, match=message):
         fit(config, "no/such-model", votes, tmp_path / "run", **settings)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("config", "holders"), [("shared", set()), ("dpo", {"events"})])
+def test_only_the_files_that_the_manual_names_hold_users_text(config, holders, tiny_model, tmp_path):
+    rows = [row | {"prompt": f"PRIVATE {row['prompt']}"} for row in simulated_rows()]
+    fit(config, tiny_model(language_head=True), rows, tmp_path, trainer__max_steps=1)
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert {path.name.split(".")[0] for path in files if b"PRIVATE" in path.read_bytes()} == holders
