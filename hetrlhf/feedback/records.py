@@ -81,6 +81,11 @@ class Feedback:
         """The distinct items of these records, ascending: the order in which `compact` keeps them."""
         return np.unique(self.items[self.items != PADDING])
 
+    def with_own_items(self) -> tuple[np.ndarray, Self]:
+        """`mentioned_items`, and the records with their items numbered among those."""
+        kept, items = _renumber(self.items)
+        return kept, replace(self, items=items)
+
     def compact(self) -> Self:
         """Drop the prompts, items and annotators that no record mentions, and renumber the rest."""
         kept_prompts, prompt = _renumber(self.prompt)

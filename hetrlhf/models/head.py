@@ -2,12 +2,10 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -234,8 +232,7 @@ class Head(Storable):
         """Yields the count of steps now and then, with the head ready for use."""
         optimizer = torch.optim.Adam(self.parameters(), self.learning_rate, fused=True)
         for step, records in enumerate(islice(batches_by_member(member), steps), 1):
-            used, own = np.unique(feedback.items[records], return_inverse=True)
-            batch = replace(feedback.select(records), items=own.reshape(len(records), -1))
+            used, batch = feedback.select(records).with_own_items()
             with torch.enable_grad():
                 loss = self.train().loss(items[used], batch, member[records]).sum() / len(records)
                 (loss + self.penalty() / len(feedback)).backward()

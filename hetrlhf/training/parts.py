@@ -1,7 +1,6 @@
 """Taking a step in parts, so that memory depends on the size of a pass and not on the batch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.records import PADDING, Feedback, group_indices
+from hetrlhf.feedback.records import Feedback, group_indices
 from hetrlhf.runtime.sharding import local
 from hetrlhf.training.bank import TokenBank
 from hetrlhf.training.strategy import ShardedStrategy
@@ -32,13 +31,6 @@ def parts_of_step(feedback: Feedback, bank: TokenBank) -> list[Feedback]:
         sizes[at] += size
         parts[at].append(records)
     return [feedback.select(np.concatenate(part)) for part in parts]
-
-
-def with_own_items(feedback: Feedback) -> tuple[np.ndarray, Feedback]:
-    """The items that the records mention, and the records with their items numbered among those."""
-    items = feedback.mentioned_items()
-    own = np.where(feedback.items == PADDING, PADDING, np.searchsorted(items, feedback.items))
-    return items, replace(feedback, items=own)
 
 
 class StepInParts(LightningModule):

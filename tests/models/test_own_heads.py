@@ -13,6 +13,7 @@ import hetrlhf
 from hetrlhf import InputError
 from hetrlhf.cli.main import main
 from hetrlhf.data import FeedbackDataModule
+from hetrlhf.feedback.read import read_feedback
 from hetrlhf.models.backbone import BackboneConfig
 from hetrlhf.models.descent import seeded
 from hetrlhf.models.head import BasisHead, Head, with_population
@@ -23,7 +24,7 @@ from hetrlhf.models.reward import RewardModel
 from hetrlhf.models.reward.newcomers import with_newcomers
 from hetrlhf.models.reward.uncertainty import member_ellipsoid, on_common_features, reward_intervals
 from hetrlhf.modules import RewardModule
-from tests.planted import model_of, planted
+from tests.planted import model_of, planted, representation_of
 from tests.populations import population
 from tests.tiny import fit, simulated_rows, train, write_rows
 
@@ -40,6 +41,14 @@ class Doubled(LinearHead):
 class PrefersShort(LinearHead):
     def forward(self, representation, item, member):
         return super().forward(representation, item, member) - 100 * representation.length[item]
+
+
+class CountsResponses(LoRe):
+    max_steps = 2
+
+    def loss(self, representation, feedback, member):
+        self.pairs = len(feedback.pairs())
+        return super().loss(representation, feedback, member)
 
 
 class Mine(BasisHead):
@@ -139,6 +148,17 @@ def test_any_head_goes_through_every_command(config, frozen, head, tiny_model, t
         [row["probability"] for row in hetrlhf.score(own, ROWS)] for own in (run, tmp_path / "adapted")
     )
     assert after == pytest.approx(before, abs=1e-5)
+
+
+def test_the_default_fit_shows_a_head_no_response_where_a_ranking_is_short():
+    rows = [
+        {"prompt": str(size), "response": str(rank), "annotator": "a", "rank": rank}
+        for size in (2, 4)
+        for rank in range(size)
+    ]
+    items = representation_of(torch.randn(6, 3))
+    head = CountsResponses(3, 1).fit(items, read_feedback(rows), torch.zeros(2, dtype=torch.long))
+    assert head.pairs == 1 + 6
 
 
 def test_a_run_names_the_class_that_it_needs_and_imports_nothing(tiny_model, tmp_path, monkeypatch):

@@ -12,7 +12,6 @@ from hetrlhf.metrics.comparisons import correctness
 from hetrlhf.models.likelihood import Likelihood
 from hetrlhf.modules.policy.offline import OfflinePolicy
 from hetrlhf.training.bank import ReferenceBank
-from hetrlhf.training.parts import with_own_items
 
 
 class DPO(OfflinePolicy):
@@ -40,7 +39,7 @@ class DPO(OfflinePolicy):
     def metrics_from(self, tokens: Tensor, items: np.ndarray, records: Feedback) -> dict[str, Tensor]:
         """`tokens` [items, tokens, 1] is a policy's output for the records' `items`."""
         scores = self.beta * (tokens.sum((1, 2)) - self.rows.bank.reference(items).to(tokens))
-        scores = scores[torch.from_numpy(with_own_items(records)[1].items)]
+        scores = scores[torch.from_numpy(records.with_own_items()[1].items)]
         values = torch.from_numpy(records.values).to(scores)
         metrics = {"loss": Likelihood()(records.kind, scores, values)}
         if records.kind == "comparisons":

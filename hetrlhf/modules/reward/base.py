@@ -24,7 +24,7 @@ from hetrlhf.runs.manifest import source_config
 from hetrlhf.runs.reward import packed, unpacked
 from hetrlhf.runtime.devices import working_on
 from hetrlhf.training.bank import FeatureBank
-from hetrlhf.training.parts import parts_of_step, with_own_items
+from hetrlhf.training.parts import parts_of_step
 from hetrlhf.training.ranks import over_ranks
 
 
@@ -184,7 +184,7 @@ class RewardModule(FeedbackModule):
 
     def validation_step(self, batch: Batch, batch_index: int) -> None:
         if batch.weight:
-            items, feedback = with_own_items(batch.feedback)
+            items, feedback = batch.feedback.with_own_items()
             with torch.autocast(self.device.type, enabled=False):
                 features = self.rows.bank.fetch(items, self._stamp, self._stamp)
                 features = features.to(self.device) if self.aside.measured is self.working else features
@@ -253,7 +253,7 @@ class RewardModule(FeedbackModule):
         return model
 
     def _summed_loss(self, records: Feedback) -> Tensor:
-        items, records = with_own_items(records)
+        items, records = records.with_own_items()
         return self.record_losses(self.rows.bank.encode(items, self._stamp), records).sum()
 
     def _trained_on_any_rank(self) -> Tensor:
