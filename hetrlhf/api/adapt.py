@@ -32,13 +32,10 @@ def adapt(
     if out is not None:
         require_unused(out)
     about = require_preferences(run, "adapt")
-    known, feedback = (
-        list(about["annotators"]),
-        read_preferences(data, columns, "adapt", about.get("features")),
-    )
+    feedback = read_preferences(data, columns, "adapt", about.get("features"))
     require_findable_annotators(about, feedback)
     feedback = without(feedback, feedback.annotator == ANONYMOUS, "name no annotator")
-    old = feedback.annotator_in(known) != ANONYMOUS
+    old = feedback.annotator_in(dict.fromkeys(about["annotators"], 0)) != ANONYMOUS
     remedy = "to refit one, adapt the run from before they joined"
     feedback = without(feedback, old, f"are by annotators whom the run already knows ({remedy})")
     model = open_run(run, precision)

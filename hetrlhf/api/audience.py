@@ -71,10 +71,10 @@ def _members_of(
     known = about["annotators"]
     if annotator is None and member is None:
         require_findable_annotators(about, rows)
-        lookup = np.array([*(known.get(name, ALL_MEMBERS) for name in rows.annotators), ALL_MEMBERS])
-        if strangers := (lookup[rows.annotator] == ALL_MEMBERS).sum():
+        members = rows.annotator_in(known, ALL_MEMBERS)
+        if strangers := (members == ALL_MEMBERS).sum():
             logger.warning(f"{strangers:,} rows have no annotator seen in training; they get {fallback}.")
-        return lookup[rows.annotator]
+        return members
     if annotator is None:  # there is an option for each, so a cluster's name needs no prefix
         named = str(member) in about["members"]
         return np.full(len(rows), find_member(member, about["members"], {} if named else known))

@@ -52,15 +52,8 @@ def _gains(policy: Policy, reward: RewardModel, outcomes: dict[int, Tensor], pro
     for at, (name, own) in enumerate(zip(reward.members, _serving_policies(policy, reward), strict=True)):
         members[name] = _member_metrics(outcomes[own][:, at], prompts) | {"policy": policy.members[own]}
     scales = np.array(reward.head.scales or [1.0] * len(members))
-    compared = {
-        metric: np.array([each[metric] for each in members.values()]) * units
-        for metric, units in {
-            "reward": scales,
-            "reference_reward": scales,
-            "gain": scales,
-            "win_rate": 1,
-        }.items()
-    }
+    units = {"reward": scales, "reference_reward": scales, "gain": scales, "win_rate": 1}
+    compared = {name: np.array([own[name] for own in members.values()]) * units[name] for name in units}
     overall = {metric: float(np.dot(shares, values)) for metric, values in compared.items()}
     worst = reward.members[np.where(shares, compared["gain"], np.inf).argmin()]
     return overall | {"worst_member": worst, "worst_gain": members[worst]["gain"], "members": members}

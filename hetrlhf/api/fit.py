@@ -9,7 +9,7 @@ from typing import Any
 from hetrlhf.api.configuration import Configured
 from hetrlhf.api.isolation import process_restored
 from hetrlhf.api.run_directory import LAST_CHECKPOINT, claimed, require_available
-from hetrlhf.api.training_run import FitResult, train
+from hetrlhf.api.training_run import FitResult, staying_on_device, train
 from hetrlhf.models.config import Format1Backbone
 from hetrlhf.training.checkpoint_files import began_in_format_1
 
@@ -42,5 +42,6 @@ def fit_configured(configured: Configured) -> FitResult:
         data.as_format_1 = True
         module.backbone_config = Format1Backbone(**vars(module.backbone_config))
     module.prepare(data, trainer.strategy)
-    with claimed(run_dir, configured.stored, resume) if trainer.is_global_zero else nullcontext():
+    claim = claimed(run_dir, configured.stored, resume) if trainer.is_global_zero else nullcontext()
+    with claim, staying_on_device(module, trainer):
         return train(module, data, trainer, run_dir, resume)

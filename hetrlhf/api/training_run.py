@@ -37,13 +37,6 @@ class FitResult:
     is_main_process: bool
 
 
-def train(
-    module: FeedbackModule, data: FeedbackDataModule, trainer: Trainer, run_dir: Path, resume: bool
-) -> FitResult:
-    with staying_on_device(module, trainer):
-        return _train(module, data, trainer, run_dir, resume)
-
-
 @contextmanager
 def staying_on_device(module: FeedbackModule, trainer: Trainer) -> Iterator[None]:
     """After each stage, Lightning would copy the weights and the optimiser's moments to the CPU."""
@@ -59,7 +52,7 @@ def staying_on_device(module: FeedbackModule, trainer: Trainer) -> Iterator[None
         yield
 
 
-def _train(
+def train(
     module: FeedbackModule, data: FeedbackDataModule, trainer: Trainer, run_dir: Path, resume: bool
 ) -> FitResult:
     checkpoint = run_dir / LAST_CHECKPOINT if resume and (run_dir / LAST_CHECKPOINT).exists() else None
@@ -69,7 +62,11 @@ def _train(
     except SIGTERMException:  # with checkpoints off; its exit status would say that the run had finished
         raise SystemExit(128 + signal.SIGTERM) from None
     run_dir = trainer.strategy.broadcast(run_dir)  # each rank has made up its own default name
-    kept, notes = _restore_best(module, trainer)
+    kept, notes = {}, []
+    for best in trainer.callbacks:  # type: ignore[attr-defined]
+        if isinstance(best, BestCheckpoint) and (step := best.restore(module)) is not None:
+            kept["kept_step"] = step
+            notes.append(f"Kept the weights of step {step:,}, where {best.monitor} was best.")
     # A run resumed after its last step may not be finished.
     model, feedback = module.finish_fit(), module.rows.feedback
     metrics: dict[str, Any] = {
@@ -103,14 +100,6 @@ def _train(
         write_json(run_dir / METRICS, metrics)
     source = None if data.path is None else feedback.source
     return FitResult(run_dir, model, metrics, source, trainer.is_global_zero)
-
-
-def _restore_best(module: FeedbackModule, trainer: Trainer) -> tuple[dict[str, int], list[str]]:
-    """The entries and notes for metrics.json, if the model to save is not the last."""
-    for best in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(best, BestCheckpoint) and (step := best.restore(module)) is not None:
-            return {"kept_step": step}, [f"Kept the weights of step {step:,}, where {best.monitor} was best."]
-    return {}, []
 
 
 def _write_model(module: FeedbackModule, run_dir: Path) -> None:

@@ -6,6 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import xxhash
 
 from hetrlhf.api.evaluate import evaluate
@@ -16,7 +17,7 @@ from hetrlhf.experiments.plan import AccuracyPlan, OutputsPlan, read_plan
 from hetrlhf.experiments.stages import BACKBONE, Fit, Runs, read_json
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import TEST
-from hetrlhf.files import write_json
+from hetrlhf.files import atomic, write_json
 from hetrlhf.models.members import EVERYONE
 from hetrlhf.runs.manifest import FORMAT_VERSION
 
@@ -81,8 +82,6 @@ def _outputs(plan: OutputsPlan, runs: Runs) -> dict[str, Any]:
     posts = plan.posts or held_out[:_POSTS_SHOWN]
     runs.train()
 
-    from hetrlhf.experiments.outputs import write_page
-
     measured = reward.metrics()
     results = {
         "axes": measured.get("test", measured.get("validation", {})).get("axes", {}),
@@ -93,7 +92,10 @@ def _outputs(plan: OutputsPlan, runs: Runs) -> dict[str, Any]:
             for alpha, fit in policies.items()
         },
     }
-    write_page(results, plan.title, runs.out / "outputs.html")
+    loaders = [jinja2.PackageLoader(f"hetrlhf.{package}") for package in ("experiments", "analysis")]
+    pages = jinja2.Environment(loader=jinja2.ChoiceLoader(loaders), autoescape=True)
+    with atomic(runs.out / "outputs.html") as scratch:
+        scratch.write_text(pages.get_template("outputs.html").render(results, title=plan.title), "utf-8")
     return results
 
 
@@ -125,6 +127,5 @@ def _evaluated(
 def _likeliest(policy: PolicyRun, posts: list[str], plan: OutputsPlan) -> list[str]:
     """Greedy responses, so that two outputs differ only because their policies do."""
     rows = [{"prompt": post} for post in posts]
-    return [
-        row["response"] for row in generate(policy, rows, max_new_tokens=plan.max_new_tokens, temperature=0)
-    ]
+    answered = generate(policy, rows, max_new_tokens=plan.max_new_tokens, temperature=0)
+    return [row["response"] for row in answered]

@@ -1,5 +1,6 @@
 """Feedback in columns: distinct texts once, and records that point at them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -104,11 +105,9 @@ class Feedback:
             memo={},
         )
 
-    def annotator_in(self, names: list[str]) -> np.ndarray:
-        """Each record's annotator as an index into `names`, or ANONYMOUS where absent: [records]."""
-        position = {name: index for index, name in enumerate(names)}
-        lookup = [position.get(name, ANONYMOUS) for name in self.annotators]
-        return np.array([*lookup, ANONYMOUS])[self.annotator]
+    def annotator_in(self, places: Mapping[str, int], absent: int = ANONYMOUS) -> np.ndarray:
+        """The place of each record's annotator, or `absent`: [records]."""
+        return np.array([*(places.get(name, absent) for name in self.annotators), absent])[self.annotator]
 
     def pairs(self) -> Self:
         """Comparisons as they are; a ranking as those that it implies or, if long, a fixed sample."""

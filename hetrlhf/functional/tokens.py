@@ -68,8 +68,8 @@ class _LogProbability(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
         logits, targets = context.saved_tensors
-        slopes, result = gradients[0][:, None] / context.temperature, torch.empty_like(logits)
-        columns = (logits, targets[:, None], slopes, result)
+        scaled, result = gradients[0][:, None] / context.temperature, torch.empty_like(logits)
+        columns = (logits, targets[:, None], scaled, result)
         for block, own, upstream, out in zip(*(c.split(_block_rows(logits)) for c in columns), strict=True):
             out.copy_(
                 _scaled(block, context.temperature).softmax(-1).mul_(-upstream).scatter_add_(1, own, upstream)

@@ -6,6 +6,8 @@ import torch
 from scipy.cluster.vq import kmeans
 from torch import Tensor
 
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.records import TRAIN, Feedback
 from hetrlhf.functional.assignment import fill_empty_clusters, hard_assignment, soft_assignment
 from hetrlhf.models.head import POPULATION, Head, TableHead, with_population
 from hetrlhf.models.pairs import Pairs
@@ -27,6 +29,11 @@ class Clustering:
     @property
     def cluster(self) -> Tensor:
         return self.history[-1]
+
+
+def require_enough_annotators(feedback: Feedback, clusters: int) -> None:
+    if (count := len(feedback.part(TRAIN).compact().annotators)) < clusters:
+        raise InputError(f"{feedback.source}: {clusters} clusters need as many annotators, not {count}")
 
 
 @torch.no_grad()

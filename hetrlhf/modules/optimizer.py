@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from hetrlhf.errors import InputError
 from hetrlhf.runtime.sharding import is_sharded
+from hetrlhf.training.hyperparameters import require_at_least
 
 
 @dataclass
@@ -26,9 +26,7 @@ class OptimizerConfig:
     warmup_steps: int = 10
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value < 0:
-                raise InputError(f"optimizer.{name} cannot be negative, as {value} is")
+        require_at_least(self, "model.optimizer", **dict.fromkeys(vars(self), 0))
 
 
 def adamw(config: OptimizerConfig, backbone: nn.Module, head: nn.Module | None) -> dict[str, Any]:

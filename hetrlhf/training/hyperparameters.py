@@ -16,6 +16,13 @@ def configured[Config](cls: type[Config], given: Config | dict[str, Any] | None)
     return cls(**given or {}) if isinstance(given, dict | None) else given
 
 
+def require_at_least(config: object, section: str, **least: float) -> None:
+    """Refuse a setting that is under its limit, or NaN. `section` is what comes before its option's name."""
+    for name, limit in least.items():
+        if (value := getattr(config, name)) is not None and not value >= limit:
+            raise InputError(f"{section}.{name} must be at least {limit:g}, not {value}")
+
+
 def as_data(value: Any) -> Any:
     if is_dataclass(value) or isinstance(value, dict):
         return {

@@ -70,9 +70,7 @@ class PolicyModule(FeedbackModule):
 
     def members_of(self, records: Feedback) -> np.ndarray:
         """The policy of each record's annotator; the largest cluster's, for a stranger: [records]."""
-        known, largest = self.policy.annotators, largest_member(self.policy.annotators)
-        lookup = [known.get(name, largest) for name in records.annotators]
-        return np.array([*lookup, largest])[records.annotator]
+        return records.annotator_in(self.policy.annotators, largest_member(self.policy.annotators))
 
     def predict_step(self, batch: Batch, batch_index: int) -> list[str]:
         """A response to each row's prompt, from its annotator's policy."""

@@ -12,11 +12,13 @@ from hetrlhf.data.datamodule import run_seed
 from hetrlhf.data.loader import Batch
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import ANONYMOUS, TRAIN, Feedback
+from hetrlhf.models.clustering import require_enough_annotators
 from hetrlhf.models.policy.model import Policy, Request
 from hetrlhf.modules.policy.dpo import DPO
 from hetrlhf.modules.policy.first_clusters import clusters_by_words
-from hetrlhf.modules.policy.membership import Membership
+from hetrlhf.modules.policy.membership import Membership, Scored
 from hetrlhf.runs.manifest import read_manifest
+from hetrlhf.training.hyperparameters import require_at_least
 from hetrlhf.training.parts import parts_of_step
 from hetrlhf.training.ranks import from_all_ranks
 
@@ -47,10 +49,9 @@ class ClusterDPO(DPO):
             memory: about how many of an annotator's latest records decide their cluster.
         """
         super().__init__(**dpo)
-        if (clusters is not None and clusters < 2) or memory < 1:
-            raise InputError("model.clusters must be at least 2, and model.memory at least 1")
         self.clusters, self.start_run, self.start, self.memory = clusters, start_run, start, memory
-        self._scored: list[tuple[np.ndarray, int, Tensor]] = []
+        require_at_least(self, "model", clusters=2, memory=1)
+        self._scored: Scored = []
 
     def check(self, feedback: Feedback) -> None:
         super().check(feedback)
@@ -66,15 +67,15 @@ class ClusterDPO(DPO):
         if (nameless := training.annotator == ANONYMOUS).any():
             row = training.rows[nameless, 0].min() + 1
             raise InputError(f"{feedback.source}, data row {row}: ClusterDPO needs every row's annotator")
-        self._require_enough_annotators(feedback)
+        require_enough_annotators(feedback, self.clusters or 2)
 
     def load_policy(self, checkpoint: dict[str, Any] | None) -> Policy:
         named = checkpoint["policy"] if checkpoint else {"members": list(map(str, range(self.clusters or 2)))}
         return Policy(self.source_config(), **named)
 
     def build(self, feedback: Feedback) -> None:
-        self._require_enough_annotators(feedback)  # tokenising may have left some with no record
         count, known = len(self.policy.members), self.policy.annotators or self._known
+        require_enough_annotators(feedback, count)  # tokenising may have left some with no record
         if self.start == "words" and not known:
             known = clusters_by_words(self.rows.bank, feedback, count, run_seed())
         self.membership, self._settled = Membership(feedback, count, self.memory), False
@@ -149,12 +150,6 @@ class ClusterDPO(DPO):
             self.membership.load_state_dict(checkpoint["membership"])
             self._settled = False
 
-    def _require_enough_annotators(self, feedback: Feedback) -> None:
-        if (count := len(np.unique(feedback.part(TRAIN).annotator))) < (self.clusters or 2):
-            raise InputError(
-                f"{feedback.source}: {self.clusters or 2} clusters need as many annotators, not {count}"
-            )
-
     def _own_loss(self, records: Feedback, member: int) -> Tensor:
         losses = super().record_metrics(records, member)["loss"]
         self._scored.append((records.annotator, member, losses.detach().cpu()))
@@ -176,6 +171,6 @@ class ClusterDPO(DPO):
             if len(part)
         }
 
-    def _collected(self, counts: bool) -> list[tuple[np.ndarray, int, Tensor]]:
+    def _collected(self, counts: bool) -> Scored:
         scored, self._scored = self._scored, []
         return from_all_ranks(self.trainer, scored if counts else [])

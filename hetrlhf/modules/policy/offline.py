@@ -11,7 +11,6 @@ from torch import Tensor
 
 from hetrlhf.data.datamodule import run_seed
 from hetrlhf.data.loader import Batch
-from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import TRAIN, VALIDATION, Feedback
 from hetrlhf.models.policy import Policy
 from hetrlhf.models.policy.outcomes import log_ratios, sample_metrics
@@ -20,7 +19,7 @@ from hetrlhf.modules.policy.base import PolicyModule
 from hetrlhf.runs.manifest import read_manifest
 from hetrlhf.training.bank import TokenBank
 from hetrlhf.training.board import log_means, log_texts, of_policy, reward_metrics
-from hetrlhf.training.hyperparameters import configured
+from hetrlhf.training.hyperparameters import configured, require_at_least
 from hetrlhf.training.parts import parts_of_step
 
 
@@ -39,8 +38,7 @@ class PreviewConfig:
     reward: str | None = None
 
     def __post_init__(self) -> None:
-        if self.prompts < 0 or self.max_new_tokens < 1:
-            raise InputError("preview.prompts cannot be negative, and preview.max_new_tokens is at least 1")
+        require_at_least(self, "model.preview", prompts=0, max_new_tokens=1)
 
 
 class OfflinePolicy(PolicyModule):

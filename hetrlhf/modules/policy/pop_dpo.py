@@ -7,11 +7,11 @@ import numpy as np
 
 from hetrlhf.data.datamodule import run_seed
 from hetrlhf.data.loader import Batch
-from hetrlhf.errors import InputError
 from hetrlhf.feedback.pooled import pooled_opinions
 from hetrlhf.feedback.records import PADDING, Feedback
 from hetrlhf.functional.numerics import Alpha, checked_alpha
 from hetrlhf.modules.policy.dpo import DPO
+from hetrlhf.training.hyperparameters import require_at_least
 
 
 class POPDPO(DPO):
@@ -33,9 +33,8 @@ class POPDPO(DPO):
             smoothing: an annotator's votes on a pair become an opinion with this many more for each side.
         """
         super().__init__(**dpo)
-        if smoothing < 0:
-            raise InputError(f"model.smoothing cannot be negative, as {smoothing} is")
         self.alpha, self.sampled, self.smoothing = checked_alpha(alpha), loss == "sampled", smoothing
+        require_at_least(self, "model", smoothing=0)
 
     def usable(self, feedback: Feedback) -> Feedback:
         return pooled_opinions(feedback, self.alpha, self.smoothing)

@@ -10,6 +10,7 @@ from hetrlhf.errors import InputError
 from hetrlhf.functional.numerics import Alpha, checked_alpha
 from hetrlhf.models.members import find_member
 from hetrlhf.runs.manifest import read_manifest
+from hetrlhf.training.hyperparameters import require_at_least
 
 EACH_MEMBER = "each"
 MOST_POLICIES = 32
@@ -47,7 +48,7 @@ class RewardConfig:
             checked_alpha(self.alpha)
         if self.pessimism is not None:
             checked_level(self.pessimism)
-        _require_at_least(self, "reward", anchor_samples=1, missing_eos_penalty=0, length_penalty=0)
+        require_at_least(self, "model.reward", anchor_samples=1, missing_eos_penalty=0, length_penalty=0)
 
     def followed_members(self) -> list[int | None]:
         """The member of the reward run that each policy follows; None is all together. No model is loaded."""
@@ -86,7 +87,7 @@ class RolloutConfig:
     temperature: float = 1.0
 
     def __post_init__(self) -> None:
-        _require_at_least(self, "rollout", samples=1, max_new_tokens=1, temperature=1e-3)
+        require_at_least(self, "model.rollout", samples=1, max_new_tokens=1, temperature=1e-3)
 
 
 @dataclass
@@ -112,9 +113,8 @@ class UpdateConfig:
     lam: float = 0.95
 
     def __post_init__(self) -> None:
-        _require_at_least(
-            self, "update", epochs=1, minibatches=1, clip=0, value_clip=0, value_weight=0, gamma=0, lam=0
-        )
+        require_at_least(self, "model.update", epochs=1, minibatches=1, gamma=0, lam=0)
+        require_at_least(self, "model.update", clip=0, value_clip=0, value_weight=0)
         if max(self.gamma, self.lam) > 1:
             raise InputError("model.update.gamma and model.update.lam are at most 1")
 
@@ -134,10 +134,4 @@ class KLConfig:
     horizon: int = 64
 
     def __post_init__(self) -> None:
-        _require_at_least(self, "kl", beta=0, horizon=1, **({} if self.target is None else {"target": 1e-6}))
-
-
-def _require_at_least(config: object, section: str, **least: float) -> None:
-    for name, limit in least.items():
-        if not (value := getattr(config, name)) >= limit:
-            raise InputError(f"model.{section}.{name} must be at least {limit:g}, not {value}")
+        require_at_least(self, "model.kl", beta=0, horizon=1, target=1e-6)

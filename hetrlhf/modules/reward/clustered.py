@@ -6,9 +6,9 @@ import torch
 
 from hetrlhf.data.datamodule import run_seed
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.records import TRAIN, Feedback
+from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.backbone import Backbone
-from hetrlhf.models.clustering import fit_clusters
+from hetrlhf.models.clustering import fit_clusters, require_enough_annotators
 from hetrlhf.models.head import POPULATION
 from hetrlhf.models.linear_head import LinearHead
 from hetrlhf.models.pairs import Pairs
@@ -18,6 +18,7 @@ from hetrlhf.modules.reward.shared import SharedReward
 from hetrlhf.runs.folder import load
 from hetrlhf.runs.manifest import read_manifest, run_digest
 from hetrlhf.training.board import log_clustering
+from hetrlhf.training.hyperparameters import require_at_least
 
 _LEAST_RIDGE = 1e-3
 
@@ -41,17 +42,13 @@ class ClusteredReward(SharedReward):
             shared_run: a shared run whose representation is used as it is, in place of `backbone`.
         """
         super().__init__(**shared)
-        if min(clusters, restarts) < 1:
-            raise InputError("model.clusters and model.restarts must be at least 1")
         self.clusters, self.assignment, self.restarts = clusters, assignment, restarts
         self.shared_run = shared_run
+        require_at_least(self, "model", clusters=1, restarts=1)
 
     def check(self, feedback: Feedback) -> None:
         super().check(feedback)
-        if (count := len(feedback.part(TRAIN).compact().annotators)) < self.clusters:
-            raise InputError(
-                f"{feedback.source}: {self.clusters} clusters need as many annotators, not {count}"
-            )
+        require_enough_annotators(feedback, self.clusters)
         if not self.shared_run:
             return
         if (shared := read_manifest(self.shared_run)).get("member_kind") != "annotator":

@@ -63,7 +63,7 @@ class PooledReward(RewardModule):
         needs_plain = link != "logistic" or projection is not None or bound is not None or solver == "sgd"
         if estimator == "bayesian" and needs_plain:
             raise InputError("model.link, projection, bound and solver are settings of the plain estimator")
-        if ridge < 0 or any(value is not None and value <= 0 for value in (projection, bound)):
+        if not ridge >= 0 or any(value is not None and not value > 0 for value in (projection, bound)):
             raise InputError(
                 "model.projection and model.bound must be positive, and model.ridge not negative"
             )
