@@ -34,6 +34,7 @@ COMMAND_LINES = {
     + SAMPLING,
     "generate from a model": "generate {0}/backbone {0}/prompts.jsonl " + SAMPLING,
     "adapt": "adapt {0}/compared/best {0}/newcomer.jsonl",
+    "forget": "forget {0}/compared/best --annotator simulated-001",
     "ask": "ask {0}/compared/best {0}/newcomer.jsonl --annotator new -n 3",
     "pool": "pool {0}/opinions.jsonl --alpha -1",
     "export": "export {0}/policy --member 0",
@@ -158,7 +159,7 @@ def test_a_command_gives_what_it_gives_on_the_cpu(inputs, tmp_path, name):
         assert main([*arguments, "--out", str(tmp_path / "cpu")]) == 0
     with gpu_with_own_cache(tmp_path) as gpu:
         assert main([*arguments, "--out", str(tmp_path / "gpu")]) == 0
-    assert bool(gpu.operations) == (name not in ("pool", "export", "score with no backbone"))
+    assert bool(gpu.operations) == (name not in ("pool", "export", "forget", "score with no backbone"))
     found, expected = (dict(cases.leaves(results(tmp_path / place, inputs))) for place in ("gpu", "cpu"))
     assert expected and found == {
         path: pytest.approx(value, rel=1e-2, abs=1e-2) if isinstance(value, float) else value

@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hetrlhf.api.opening import Precision, Run, open_run, require_findable_annotators, require_preferences
+from hetrlhf.api.profile import for_profile, read_profiles, with_profiles
+from hetrlhf.api.profile import profile as profile_of
 from hetrlhf.api.training_rows import read_preferences, without
+from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.sources import Source
-from hetrlhf.feedback.records import ANONYMOUS
-from hetrlhf.files import atomic, require_unused
+from hetrlhf.feedback.read import read_feedback
+from hetrlhf.feedback.records import ANONYMOUS, TEST
+from hetrlhf.files import atomic, require_unused, require_writable
 
 if TYPE_CHECKING:
     from hetrlhf.models.reward import RewardModel
@@ -22,34 +26,57 @@ def adapt(
     data: Source,
     out: str | Path | None = None,
     *,
+    profile: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
     precision: Precision = "fp32",
 ) -> "RewardModel":
-    """The run with the new annotators of `data` added (Alg 5); also written to the folder `out`.
+    """The run once it has learned the labels in `data` (Alg 5); also written to the folder `out`.
 
-    Nobody else's scores change: rows by annotators whom the run already knows are left out and counted.
+    They may be by new people or by people whom it knows. Nobody else's scores change. For one person's
+    labels, `profile` is a small file to keep them in; if it is there already, these are added to it.
     """
     if out is not None:
         require_unused(out)
-    about = require_preferences(run, "adapt")
-    feedback = read_preferences(data, columns, "adapt", about.get("features"))
+    if profile is not None:
+        require_writable(profile)
+    about, earlier = (
+        require_preferences(run, "adapt"),
+        read_profiles(profile and Path(profile).exists() and profile),
+    )
+    feedback = for_profile(read_feedback(data, columns, features=about.get("features")), earlier)
     require_findable_annotators(about, feedback)
     feedback = without(feedback, feedback.annotator == ANONYMOUS, "name no annotator")
-    old = feedback.annotator_in(dict.fromkeys(about["annotators"], 0)) != ANONYMOUS
-    remedy = "to refit one, adapt the run from before they joined"
-    feedback = without(feedback, old, f"are by annotators whom the run already knows ({remedy})")
-    model = open_run(run, precision)
-    from hetrlhf.models.reward.newcomers import with_newcomers
+    known = about["annotators"].keys() | {each.annotator for each in earlier}
+    if feedback.kind != "ratings":
+        feedback = read_preferences(feedback, None, "adapt")
+    else:  # they stay ratings, to be set beside those of other sittings
+        feedback = without(feedback, feedback.split == TEST, "are test rows, which never train")
+        if known.isdisjoint(feedback.annotators):
+            read_preferences(feedback, None, "adapt")
+    names = {*feedback.annotators, *(each.annotator for each in earlier)}
+    if profile is not None and len(names) > 1:
+        raise InputError(f"{profile} is for one person, and these labels make {len(names):,}")
+    model = with_profiles(open_run(run, precision), earlier)
+    from hetrlhf.models.reward.history import Labels
+    from hetrlhf.models.reward.people import own_member, with_labels
     from hetrlhf.runs.folder import save
 
     for note in feedback.notes:
         logger.warning(note)
-    adapted = with_newcomers(model, model.backbone.represent(feedback), feedback)
-    logger.info(f"Added {len(feedback.annotators):,} annotators from {len(feedback):,} records.")
-    alike = len(feedback.annotators) - (len(adapted.members) - len(model.members))
-    if alike and model.member_kind != "cluster":
+    adapted, counted = with_labels(model, [Labels.of(feedback, model.backbone.represent(feedback))])
+    new = len(names - known)
+    logger.info(
+        f"Read {len(feedback):,} records, by {new:,} new annotators and {len(names) - new:,} known ones."
+    )
+    if counted:
+        logger.warning(f"Left out {counted:,} comparisons that these annotators had made in training.")
+    if model.trained is None and names & (model.annotators.keys() - model.history.people):
+        logger.warning("This run does not list its training rows, so any that are given again count twice.")
+    if model.member_kind != "cluster" and (alike := sum(own_member(adapted, name) is None for name in names)):
         logger.info(f"{alike:,} of them show no clear difference from the pooled reward, and share it.")
     if out is not None:
         with atomic(out) as folder:
             save(adapted, folder)
+    if profile is not None:
+        profile_of(adapted, *names).save(profile)
     return adapted

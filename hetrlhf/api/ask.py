@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hetrlhf.api.opening import Precision, Run, open_run, require_preferences
+from hetrlhf.api.profile import Profiles, read_profiles, with_profiles
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.read import read_feedback, require_kind
@@ -24,6 +25,7 @@ def ask(
     n: int = 10,
     out: str | Path | None = None,
     *,
+    profile: Profiles = None,
     columns: Mapping[str, str] | None = None,
     precision: Precision = "fp32",
 ) -> list[dict[str, Any]]:
@@ -41,6 +43,7 @@ def ask(
     require_exact_ids([annotator], about["annotators"])
     feedback = read_feedback(data, columns, features=about.get("features"), responses_only=True)
     require_kind(feedback, ("comparisons", "demonstrations"), "ask")
+    people = read_profiles(profile)
     import torch
 
     from hetrlhf.models.head import POPULATION
@@ -51,8 +54,8 @@ def ask(
         raise InputError(
             f"{feedback.source}: no prompt has two different responses, so there is no pair to ask"
         )
-    if (model := open_run(run, precision)).trained is not None:
-        candidates = unanswered(candidates, feedback, annotator, model.trained)
+    model = with_profiles(open_run(run, precision), people)
+    candidates = unanswered(candidates, feedback, annotator, model.answered)
     if not len(pairs := torch.from_numpy(candidates)):
         raise InputError(f"{feedback.source}: the run has {annotator!r}'s answer to every pair already")
     if len(pairs) < n:

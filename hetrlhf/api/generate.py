@@ -11,6 +11,7 @@ import numpy as np
 from hetrlhf.api import sampling_options
 from hetrlhf.api.audience import ALL_MEMBERS, Audience, audience_of
 from hetrlhf.api.opening import Precision, Run, about_run, check_alpha_and_level, open_run
+from hetrlhf.api.profile import Profiles, for_profile, read_profiles, with_profiles
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.read import read_feedback
@@ -36,6 +37,7 @@ def generate(
     annotator: str | None = None,
     member: str | None = None,
     reward: "Run | None" = None,
+    profile: Profiles = None,
     best_of: int | None = None,
     alpha: "float | Rule | None" = None,
     pessimism: float | None = None,
@@ -51,7 +53,7 @@ def generate(
     `run` is a policy run or any causal language model. With a `reward` run, each response is the best of
     `best_of`. Both serve each row's own annotator, unless an `annotator` or a `member` (a cluster or an
     axis) is named; with `alpha` the reward is all members' aggregate. `pessimism` is a confidence level.
-    `template_options` are variables for the policy's chat template.
+    `profile` adds people to the reward run. `template_options` are variables for the policy's chat template.
     """
     require_output_file(out, data)
     if annotator is not None and member is not None:
@@ -67,6 +69,11 @@ def generate(
     sampling_options.check_sampling(best_of, max_new_tokens, temperature, seed)
     feedback = read_feedback(data, columns, responses_only=True)
     trained = about_run(run, "policy") if not isinstance(run, str | Path) or is_run(run) else None
+    if people := read_profiles(profile):
+        if reward is None:
+            raise InputError("a profile is of a reward run, so it needs that run (--reward)")
+        reward = with_profiles(open_run(reward, precision, cached=False), people)
+        feedback = feedback if annotator or member else for_profile(feedback, people)
     judged = None if reward is None else about_run(reward)
     require_text_reward(judged or {}, reward)
     audience = audience_of(feedback, trained, judged if alpha is None else None, annotator, member)

@@ -1,6 +1,6 @@
 """`hetrlhf.score`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,7 +9,9 @@ import numpy as np
 
 from hetrlhf.api import opening
 from hetrlhf.api.opening import Precision, Run
-from hetrlhf.feedback.io.sources import Source
+from hetrlhf.api.profile import Profiles, for_profile, read_profiles, with_profiles
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.io.sources import Source, own_columns
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import ANONYMOUS, Feedback
 from hetrlhf.files import require_output_file, write_json_lines
@@ -26,9 +28,11 @@ def score(
     *,
     alpha: "float | Rule | None" = None,
     interval: float | None = None,
+    profile: Profiles = None,
+    keep: Sequence[str] | str = (),
     columns: Mapping[str, str] | None = None,
     precision: Precision = "fp32",
-) -> list[dict[str, Any]]:
+) -> Any:
     """Each row's reward under its own annotator, in input order; also written to `out` as JSON Lines.
 
     A `response` row gets `reward` (and `axes`, from an axes run). A comparison gets `chosen_reward`,
@@ -37,22 +41,32 @@ def score(
     With `alpha`, a number or a rule of your own, every row gets the members' aggregated reward, whoever its
     annotator. With `interval`, a confidence level, each reward gains its limits: `reward_interval`, or
     `chosen_` and `rejected_interval`.
+
+    `profile` adds people to the run, and `keep` names columns of `data` to copy beside the rewards. The
+    result is a list of rows or, for a DataFrame, a DataFrame with the same index.
     """
     require_output_file(out, data)
     opening.check_alpha_and_level(alpha, interval)
     about = opening.about_run(run)
+    data, people = list(data) if isinstance(data, Iterator) else data, read_profiles(profile)
     feedback = read_feedback(data, columns, features=about.get("features"), responses_only=True)
+    feedback, kept = for_profile(feedback, people), own_columns(data, keep, len(feedback))
     require_kind(feedback, ("comparisons", "demonstrations"), "score")
     if alpha is None:
         opening.require_findable_annotators(about, feedback)
-    model = opening.open_run(run, precision)
+    model = with_profiles(opening.open_run(run, precision), people)
     if alpha is not None:  # nobody is unseen when no row's annotator is used
         feedback = replace(feedback, annotator=np.full(len(feedback), ANONYMOUS))
     opening.report_reading(model, feedback)
     fields = _fields(model, feedback, alpha, interval)
+    if taken := kept.keys() & fields.keys():
+        raise InputError(f"keep: '{min(taken)}' is also the name of a result; rename that column")
+    fields = kept | fields
     rows = [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
     if out is not None:
         write_json_lines(out, rows)
+    if hasattr(data, "notna"):
+        return type(data)(rows, index=data.index if len(data) == len(rows) else None)
     return rows
 
 

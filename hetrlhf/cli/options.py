@@ -26,6 +26,12 @@ def add_columns(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_profiles(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--profile", action="append", metavar="F", help="a person whom `adapt` saved; may be repeated"
+    )
+
+
 def add_template_options(parser: argparse.ArgumentParser, model: str) -> None:
     parser.add_argument(
         "--template_options",

@@ -15,6 +15,7 @@ from hetrlhf.feedback.records import ANONYMOUS, PADDING, Feedback, Prompt
 _UNREAD_ASCII = b" \t\n\r\v\f'\""
 _UNREAD = re.compile("[\u0085\u00ad\u200b-\u200f\u2018-\u201f\u2028\u2029\u2060\ufe0f\ufeff]")
 _MOST_REWORDINGS = 3
+_OWNER = 2**22 - 1  # the bits of a record's key that say whose it is, so that a person's can be removed
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -44,14 +45,25 @@ class Keys:
                 _hashed(map(canonical, each)) for each in (feedback.prompts, feedback.responses)
             )
             keys = cls(prompt, response, _mixed(_mixed(prompt[feedback.item_prompt]) + response))
-            feedback.memo[cls] = (feedback.prompts, feedback.responses, keys)
+            keys.given_to(feedback)
         return keys
+
+    def given_to(self, feedback: Feedback) -> Feedback:
+        """`feedback`, whose texts now have these keys."""
+        feedback.memo[type(self)] = (feedback.prompts, feedback.responses, self)
+        return feedback
 
 
 def record_keys(feedback: Feedback) -> np.ndarray:
     """A hash of who judged which texts, in any order and whatever the answer: [records] int64."""
     judged = np.append(Keys.of(feedback).item, 0)[feedback.items].sum(axis=1)
-    return _mixed(_mixed(judged) + _hashed(map(str.encode, [*feedback.annotators, ""]))[feedback.annotator])
+    judge = _hashed(map(str.encode, [*feedback.annotators, ""]))[feedback.annotator]
+    return _mixed(_mixed(judged) + judge) & ~_OWNER | judge & _OWNER
+
+
+def owned_by(keys: np.ndarray, annotators: Iterable[str]) -> np.ndarray:
+    """Which `record_keys` [n] are of these annotators' records: [n] bool."""
+    return np.isin(keys & _OWNER, _hashed(map(str.encode, annotators)) & _OWNER)
 
 
 def trained_keys(feedback: Feedback) -> np.ndarray:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from hetrlhf.models.likelihood import Likelihood
 from hetrlhf.models.pairs import Pairs
 from hetrlhf.models.representation import Representation
 from hetrlhf.models.scorer import Prior, Scorer, linear_scores
-from hetrlhf.models.storable import Storable
+from hetrlhf.models.storable import Storable, described, rebuilt
 
 POPULATION = -1
 """The member that stands for anyone the head was not fitted to: the last row of `Head.weights`."""
@@ -121,6 +121,36 @@ class Head(Storable):
         head = TableHead.of(self, with_rows(self.weights(), added), shares)
         head.mean_basis, head.sample = self.mean_basis, self.sample
         head.laplace = self.laplace and self.laplace.joined(Laplace.of(Observations(scorer, added, pairs)))
+        return head
+
+    def select(self, members: list[int], shares: Tensor) -> "Head":
+        """A head of these members, with these `shares` [n] of the population. No score changes."""
+        head = TableHead.of(self, self.weights()[[*members, POPULATION]], shares)
+        head.mean_basis, head.sample, head._anchors = self.mean_basis, self.sample, torch.zeros(0)
+        head.laplace = self.laplace and Laplace(*(own[members] for own in vars(self.laplace).values()))
+        return head
+
+    def keeping_only(self, members: list[int]) -> "Head":
+        """`select`, from which the other members' weights cannot be worked out."""
+        shares = self.member_shares()[members]
+        head = cast(TableHead, self.select(members, shares / shares.sum().clamp(min=1e-9)))
+        head.source = head.source.blank()
+        if shares.sum() < 1 - 1e-6:  # the population's weights were a mean with the others in it
+            head.table = with_population(head.table[:POPULATION], head.shares)
+        return head
+
+    @torch.no_grad()
+    def blank(self) -> "Head":
+        """A copy with zeros in all that it stores for each member: what would grow with one more."""
+        about, head = described(self), copy.deepcopy(self)
+        settings, members = about["settings"], list(about["settings"])[1]
+        usual, grown = (
+            rebuilt(about | {"settings": settings | {members: settings[members] + more}}).state_dict()
+            for more in (0, 1)
+        )
+        for name, tensor in head.state_dict().items():
+            if usual[name].shape != grown[name].shape:
+                tensor.zero_()
         return head
 
     @property

@@ -1,6 +1,6 @@
 """What a head reads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, Self
@@ -62,6 +62,13 @@ class Representation:
     response_key: Tensor | None = None  # [items] int64, a hash of the canonical response alone
     verbatim_key: Tensor | None = None  # [items] int64, by which heads of format 1 know their texts
     parts: Parts | None = None  # for a head to read while it is fitted; a run does not store them
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """One's items after another's."""
+        names = [name for name, own in vars(parts[-1]).items() if torch.is_tensor(own)]
+        columns: dict[str, Any] = {name: torch.cat([getattr(own, name) for own in parts]) for name in names}
+        return replace(parts[-1], **columns)
 
     def __len__(self) -> int:
         return len(self.features)

@@ -18,6 +18,7 @@ from hetrlhf.models.representation import Representation
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.models.storable import described, rebuilt
 from hetrlhf.runs import format_1
+from hetrlhf.runs.history import packed_history, unpacked_history
 from hetrlhf.runs.manifest import BACKBONE_FOLDER
 from hetrlhf.runtime.config import TEMPLATE_SETTINGS
 
@@ -49,6 +50,9 @@ def packed(model: RewardModel) -> tuple[dict[str, Any], dict[str, Tensor]]:
     about = {"head": described(head)} | {name: getattr(model, name) for name in _MEMBERSHIP}
     if columns := model.backbone.columns:
         about["features"], tensors["columns"] = columns.sizes, columns.table
+    if model.origin:
+        about["origin"], (about["history"], later) = model.origin, packed_history(model.history)
+        tensors |= {f"history.{name}": own for name, own in later.items()}
     return about, {
         name: own.cpu().contiguous().clone() for name, own in tensors.items() if torch.is_tensor(own)
     }
@@ -70,6 +74,8 @@ def unpacked(backbone: Backbone, about: dict[str, Any], tensors: dict[str, Tenso
         raise ValueError(f"its head has {head.count} members, and it names {len(about['members'])}")
     model = RewardModel(backbone, head, **{name: about[name] for name in _MEMBERSHIP})
     model.trained = tensors["trained"].cpu().numpy() if "trained" in tensors else None
+    if "origin" in about:
+        model.origin, model.history = about["origin"], unpacked_history(about["history"], under("history"))
     return model
 
 

@@ -197,8 +197,6 @@ def test_adapt_learns_newcomers_and_changes_nobody_else(run, tmp_path):
     torch.testing.assert_close(
         again.score("p", ["a", "b"], "later"), after.score("p", ["a", "b"], names[16]), atol=0.5, rtol=0.5
     )
-    with pytest.raises(InputError, match="already knows"):
-        hetrlhf.adapt(after, labelled)
 
 
 def test_ask_picks_what_divides_people_and_its_rows_feed_adapt(run, tmp_path):

@@ -10,6 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--annotator", required=True, metavar="ID", help="who will answer; may be new")
     parser.add_argument("-n", type=int, default=10, metavar="N", help="how many pairs (default: 10)")
     parser.add_argument("--out", required=True, metavar="F", help="the JSON Lines file to write")
+    options.add_profiles(parser)
     options.add_precision(parser)
 
 

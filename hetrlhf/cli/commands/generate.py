@@ -29,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--temperature", type=float, help="0 is greedy (default: the run's own, usually 1)")
     options.add_template_options(parser, "the policy")
+    options.add_profiles(parser)
     options.add_sampling(parser)
     options.add_precision(parser, default=None)
 

@@ -22,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LEVEL",
         help="add each reward's confidence interval (default level: 0.95)",
     )
+    parser.add_argument("--keep", default=(), metavar="NAME,...", help="columns to copy beside the rewards")
+    options.add_profiles(parser)
     options.add_precision(parser)
 
 

@@ -17,6 +17,7 @@ import orjson
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.headers import MOST_TITLE_ROWS, header_position
 from hetrlhf.feedback.io.spreadsheets import SPREADSHEETS, read_workbook
+from hetrlhf.feedback.io.stored_answers import STORES, read_store
 from hetrlhf.feedback.io.tables import (
     CHUNK_ROWS,
     MOST_BAD_IN_A_CHUNK,
@@ -31,7 +32,7 @@ from hetrlhf.feedback.io.tables import (
 
 MAX_LINE_CHARACTERS = 32_000_000
 MAX_ARRAY_CHARACTERS = 1_000_000_000
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", *SPREADSHEETS)
+SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", *SPREADSHEETS, *STORES)
 _BLOCK_CHARACTERS = 4_000_000
 _MANY_LINES = 10_000
 _ARROW_TYPES = {str: "string", int: "int64", float: "float64", bool: "bool"}
@@ -54,10 +55,11 @@ def read_table(path: str | Path, name: str | None = None) -> Iterator[Table]:
     opener: Any = gzip.open if name.lower().endswith(".gz") else open
     empty = True
     try:
-        binary = suffix in (".parquet", *SPREADSHEETS)
+        binary = suffix in (".parquet", *SPREADSHEETS, *STORES)
         # Line ends become \n inside quoted text too, so that a file's platform changes no token.
         with opener(path, "rb") if binary else opener(path, "rt", encoding="utf-8-sig") as file:
-            readers = {".parquet": _read_parquet, ".csv": _read_csv, ".tsv": _read_csv}
+            readers: dict[str, Any] = {".parquet": _read_parquet, ".csv": _read_csv, ".tsv": _read_csv}
+            readers |= dict.fromkeys(STORES, lambda *_: read_store(path, name))
             read: Any = read_workbook if suffix in SPREADSHEETS else readers.get(suffix, _read_json)
             for table in map(Table.without_empty_rows, read(file, name)):
                 if not (len(table) or table.broken):

@@ -48,7 +48,7 @@ def as_plain(table: Table, columns: Mapping[str, str], wanted: Collection[str], 
         table = table.noting(f"Recognised {layout.name}, with {', '.join(read_as)}.")
     elif layout is not _OURS:
         table = table.noting(f"Recognised {layout.name}.")
-    return _with_answers(table, specs)
+    return _with_answers(table, specs, judged)
 
 
 def _plainly_ours(table: Table, specs: Mapping[str, str], judged: bool) -> dict[str, str]:
@@ -84,8 +84,11 @@ def _require_an_axis(table: Table, specs: Mapping[str, str], ours: str) -> None:
         raise InputError(f"columns: '{ours}' is not one of our names; {hint} (ours: {', '.join(OURS)})")
 
 
-def _with_answers(table: Table, specs: Mapping[str, str]) -> Table:
-    """Choices and thumbs as numbers."""
+def _with_answers(table: Table, specs: Mapping[str, str], judged: bool) -> Table:
+    """Choices and thumbs as numbers. If rows must be `judged`, unanswered questions are left out."""
+    if judged and table.columns.keys() >= {*A_OR_B, "choice"}:
+        unanswered = Coded.of(table.columns["choice"]).array(cells.is_blank).astype(bool)
+        table = table.without(unanswered, "their question was not answered")
     columns = dict(table.columns)
     if columns.keys() >= {*A_OR_B, "choice"}:
         sides = [column_name(specs.get(side, side)) for side in A_OR_B]

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -15,7 +15,15 @@ from hetrlhf.feedback.io import polis, tldr
 from hetrlhf.feedback.io.downloads import downloaded
 from hetrlhf.feedback.io.folders import SPLIT_WORD, table_files
 from hetrlhf.feedback.io.formats import read_table, table_suffix
-from hetrlhf.feedback.io.tables import CHUNK_ROWS, Table, column_names, tables_of_arrow, tables_of_rows
+from hetrlhf.feedback.io.tables import (
+    CHUNK_ROWS,
+    Coded,
+    Table,
+    column_name,
+    column_names,
+    tables_of_arrow,
+    tables_of_rows,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +58,20 @@ def read_source(source: Source) -> Iterator[Table]:
         yield from map(tldr.with_our_prompts, tables) if name == tldr.POSTS else tables
     else:
         raise InputError(f"{source_name(source)}: no such file or folder")
+
+
+def own_columns(source: Source, names: Sequence[str] | str, rows: int) -> dict[str, list[Any]]:
+    """These columns as they are written, from a table that was read as so many `rows`."""
+    listed = [name.strip() for name in names.split(",")] if isinstance(names, str) else names
+    found: dict[str, list[Any]] = {name: [] for name in listed}
+    for table in read_source(source) if found else ():
+        for name, cells in found.items():
+            if column_name(name) not in table.columns:
+                raise InputError(f"{table.name}: it has no column '{name}' to keep")
+            cells.extend(Coded.of(table.columns[column_name(name)]))
+    if any(len(cells) != rows for cells in found.values()):
+        raise InputError(f"{source_name(source)}: its rows do not each give one result, so none can be kept")
+    return found
 
 
 def _read_folder(folder: Path) -> Iterator[Table]:

@@ -110,8 +110,17 @@ class BayesianHead(BasisHead):
 
     def shared_by(self, members: int) -> Self:
         """A head of rank 0, with so many members."""
-        rows = [0] * members + [POPULATION]
+        return self.select([0] * members)
+
+    def select(self, members: list[int], shares: Tensor | None = None) -> Self:
+        rows = [*members, POPULATION]
         return self.replaced(means=self.means[rows], covariances=self.covariances[rows])
+
+    def keeping_only(self, members: list[int]) -> Self:
+        return self.select(members)
+
+    def blank(self) -> Self:
+        return self.select([POPULATION])
 
     def opened(self) -> Self:
         """At rank 0 there is one column, so the `leading` features join it."""

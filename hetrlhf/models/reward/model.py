@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from hetrlhf.errors import InputError
@@ -19,8 +20,10 @@ from hetrlhf.models.backbone import Backbone
 from hetrlhf.models.head import POPULATION, Head
 from hetrlhf.models.members import EVERYONE, find_member, require_exact_ids
 from hetrlhf.models.representation import Representation
+from hetrlhf.models.reward.history import History
 from hetrlhf.models.reward.objective import Objective, Rule, as_rule
 from hetrlhf.models.reward.soundness import require_sound
+from hetrlhf.runtime.cache import fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +44,9 @@ class RewardModel(nn.Module):
 
     trained: np.ndarray | None = None
     """Hashes of the training records, if they were kept."""
+    history = History()
+    origin: str | None = None
+    """The `identity` of the model that this one was adapted from."""
 
     def __init__(
         self,
@@ -81,9 +87,24 @@ class RewardModel(nn.Module):
         columns = getattr(self.backbone, "columns", None)  # anything that can `represent` may stand in
         return columns.sizes if columns else {}
 
+    @property
+    def answered(self) -> np.ndarray:
+        """Hashes of all the records that it is known to have learned from."""
+        return self.history.keys if self.trained is None else self.trained
+
     def with_head(self, head: Head) -> Self:
         """The same members, on another head."""
         return type(self)(self.backbone, head, self.member_kind, self.members, self.annotators, self.clusters)
+
+    def identity(self) -> str:
+        """A digest of the model as it was trained. Adding and removing people leaves it as it is."""
+        if self.origin:
+            return self.origin
+        weights = self.backbone.parameters() if isinstance(self.backbone, nn.Module) else ()
+        # Rounded, so that the precision in use does not matter. Fine-tuning changes these too.
+        vectors = [weight.bfloat16() for weight in weights if weight.ndim == 1]
+        tensors = [*(own for _, own in sorted(self.head.state_dict().items())), *vectors]
+        return xxhash.xxh3_128_hexdigest(b"".join(map(fingerprint, tensors)))
 
     def member_lookup(self, feedback: Feedback) -> Tensor:
         """The member for each of `feedback.annotators`, then for ANONYMOUS: [annotators + 1].

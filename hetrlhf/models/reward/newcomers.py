@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hetrlhf.feedback.identity import trained_keys
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.bayesian.baselines import existing_only
 from hetrlhf.models.bayesian.fit import Training
@@ -56,7 +55,8 @@ def with_newcomers(model: RewardModel, representation: Representation, feedback:
     model = acquainted(model, representation, feedback)
     names, pairs, clusters = feedback.annotators, Pairs.of(feedback), model.clusters
     if clusters:
-        clusters = clusters | dict(zip(names, _likeliest_clusters(model, representation, pairs), strict=True))
+        likeliest = cluster_log_odds(model, representation, pairs).argmax(1).tolist()
+        clusters = clusters | dict(zip(names, likeliest, strict=True))
     adapted, own = model.with_head(model.head), np.full(len(names), model.member_kind != "cluster")
     if own.any():
         opened, prior = open_to_newcomers(model)
@@ -73,8 +73,6 @@ def with_newcomers(model: RewardModel, representation: Representation, feedback:
     others = clusters if clusters and model.member_kind == "cluster" else dict.fromkeys(names, 0)
     adapted.annotators = adapted.annotators | {name: others[name] for name in compress(names, ~own)}
     adapted.clusters = clusters
-    if model.trained is not None:
-        adapted.trained = np.union1d(model.trained, trained_keys(feedback))
     return adapted
 
 
@@ -95,13 +93,18 @@ def _log_bayes_factors(scorer: Scorer, pairs: Pairs, prior: Prior) -> Tensor:
     return gain - (surprise + narrowing.logdet()) / 2
 
 
-def _likeliest_clusters(model: RewardModel, representation: Representation, pairs: Pairs) -> list[int]:
-    """One E step, with each cluster's weights the mean of its annotators'."""
+def cluster_centres(model: RewardModel) -> tuple[Tensor, Tensor]:
+    """Each cluster's weights [clusters, k], the mean of its annotators', and its size [clusters]."""
     assert model.clusters
     cluster = torch.tensor(list(model.clusters.values()))
     weights = model.head.weights()[[model.annotators[name] for name in model.clusters]]
     sizes = cluster.bincount()
     centres = weights.new_zeros(len(sizes), weights.shape[1]).index_add_(0, cluster, weights)
+    return centres / sizes.clamp(min=1)[:, None], sizes
+
+
+def cluster_log_odds(model: RewardModel, representation: Representation, pairs: Pairs) -> Tensor:
+    """One E step for the members of `pairs`, up to a constant for each: [members, clusters]."""
+    centres, sizes = cluster_centres(model)
     scorer, newcomers = model.head.scorer(representation), int(pairs.member.max()) + 1
-    fit = scorer.log_likelihoods(centres / sizes.clamp(min=1)[:, None], pairs, newcomers)
-    return (fit + sizes.log()).argmax(1).tolist()
+    return scorer.log_likelihoods(centres, pairs, newcomers) + sizes.log()

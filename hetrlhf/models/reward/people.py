@@ -1,0 +1,130 @@
+"""People come, come back with more labels, and leave. The model that is given never changes."""
+
+import copy
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+import torch
+
+from hetrlhf.errors import InputError
+from hetrlhf.feedback.identity import owned_by, record_keys, trained_keys
+from hetrlhf.models.head import Head
+from hetrlhf.models.pairs import Pairs
+from hetrlhf.models.reward.history import History, Labels
+from hetrlhf.models.reward.model import RewardModel
+from hetrlhf.models.reward.newcomers import belief, cluster_log_odds, open_to_newcomers, with_newcomers
+
+# A person's training labels are gone, so they count as these odds for the cluster that they gave.
+_HOME_LOG_ODDS = math.log(100)
+
+
+@torch.no_grad()
+def with_labels(model: RewardModel, tables: Iterable[Labels]) -> tuple[RewardModel, int]:
+    """A model that has learned these labels too, and how many comparisons training had counted already.
+
+    Each person is fitted again on all their labels since training, so it does not matter how those are
+    spread over sittings. Nobody else's scores change.
+    """
+    given = list(tables)
+    names = {name for table in given for name in np.unique(table.annotator).tolist()}
+    history = reduce(History.with_labels, given, _with_starts(model, names))
+    pairs = reduce(Labels.joined, (table.comparisons() for table in history.labels_of(names)))
+    pairs = replace(pairs, texts=replace(pairs.texts, parts=getattr(model.backbone, "parts", None)))
+    trained = np.setdiff1d(history.keys[:0] if model.trained is None else model.trained, history.keys, True)
+    counted = np.isin(record_keys(pairs.feedback()), trained)
+    pairs, adapted = pairs.select(~counted), copy.copy(model)
+    if not len(pairs.annotator):
+        return model, int(counted.sum())
+    in_training = np.isin(pairs.annotator, list(history.starts))
+    if not in_training.all():
+        later = pairs.select(~in_training)
+        fresh = _reopened(model, set(later.annotator.tolist()), history.homes)
+        adapted = with_newcomers(fresh, later.texts, later.feedback())
+    head = adapted.head
+    for name in np.unique(pairs.annotator[in_training]).tolist():
+        own = pairs.select(pairs.annotator == name)
+        head = _revised(head, adapted.annotators[name], own, history.starts[name])
+    adapted = adapted.with_head(head)
+    if (housed := np.isin(pairs.annotator, list(history.homes))).any():
+        _move_between_clusters(model, adapted, pairs.select(housed), history.homes)
+    keys = np.concatenate([history.keys, *(trained_keys(own.feedback()) for own in (pairs, *given))])
+    adapted.history, adapted.origin = replace(history, keys=np.setdiff1d(keys, trained)), model.identity()
+    adapted.trained = None if model.trained is None else np.union1d(trained, keys)
+    return adapted, int(counted.sum())
+
+
+@torch.no_grad()
+def without_people(model: RewardModel, names: Collection[str]) -> RewardModel:
+    """A model that holds neither these people's ids, nor their own weights, nor their records."""
+    left = _without_members(model, names, erased=True)
+    left.trained = None if model.trained is None else model.trained[~owned_by(model.trained, names)]
+    left.history, left.origin = model.history.without(names), model.identity()
+    return left
+
+
+def own_member(model: RewardModel, name: str) -> int | None:
+    """The member that scores for this annotator and for nobody else, if there is one."""
+    member = model.annotators.get(name)
+    personal = model.member_kind == "annotator" and member is not None and model.members[member] == name
+    return member if personal else None
+
+
+def _with_starts(model: RewardModel, names: set[str]) -> History:
+    """The history, with what training left for those of these people who now come back for the first time."""
+    history = model.history
+    returning = sorted((names & model.annotators.keys()) - history.people)
+    members = {name: member for name in returning if (member := own_member(model, name)) is not None}
+    starts = {}
+    if members:
+        prior, table = open_to_newcomers(model)[1], model.head.weights()
+        starts = {name: (table[at].clone(), belief(model, prior, at)) for name, at in members.items()}
+    homes = {name: model.clusters[name] for name in returning if name in (model.clusters or ())}  # type: ignore[index]
+    return replace(history, starts=history.starts | starts, homes=history.homes | homes)
+
+
+def _reopened(model: RewardModel, names: set[str], staying: Collection[str]) -> RewardModel:
+    """The model from before these people joined; those `staying` were in training."""
+    known = (names & model.annotators.keys()).difference(staying)
+    return _without_members(model, known, erased=False) if known else model
+
+
+def _without_members(model: RewardModel, names: Collection[str], erased: bool) -> RewardModel:
+    dropped = {own_member(model, name) for name in names}
+    kept = [member for member in range(len(model.members)) if member not in dropped]
+    annotators = {name: member for name, member in model.annotators.items() if name not in names}
+    clusters = model.clusters and {name: own for name, own in model.clusters.items() if name not in names}
+    if not kept or (model.clusters and not clusters):
+        raise InputError("nobody would be left in this run; delete its folder instead")
+    head, place = model.head, {member: at for at, member in enumerate(kept)}
+    if erased and model.member_kind in ("annotator", "cluster"):
+        head = head.keeping_only(kept)
+    elif len(kept) < head.count:
+        head = head.select(kept, head.member_shares()[kept])
+    annotators = {name: place.get(member, member) for name, member in annotators.items()}
+    members = [model.members[member] for member in kept]
+    return RewardModel(model.backbone, head, model.member_kind, members, annotators, clusters)
+
+
+def _revised(head: Head, member: int, labels: Labels, start: tuple[torch.Tensor, torch.Tensor]) -> Head:
+    rows = list(range(head.count))
+    rows[member] = head.count
+    return head.add_members(labels.texts, labels.feedback(), start).select(rows, head.member_shares())
+
+
+def _move_between_clusters(
+    before: RewardModel, adapted: RewardModel, labels: Labels, homes: dict[str, int]
+) -> None:
+    feedback = labels.feedback()
+    as_trained = before.with_head(before.head)
+    as_trained.clusters = (before.clusters or {}) | homes
+    if before.member_kind == "cluster":
+        as_trained.annotators = as_trained.clusters
+    odds = cluster_log_odds(as_trained, labels.texts, Pairs.of(feedback))
+    odds[range(len(odds)), [homes[name] for name in feedback.annotators]] += _HOME_LOG_ODDS
+    moved = dict(zip(feedback.annotators, odds.argmax(1).tolist(), strict=True))
+    adapted.clusters = (adapted.clusters or {}) | moved
+    if adapted.member_kind == "cluster":
+        adapted.annotators = adapted.annotators | moved
