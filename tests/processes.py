@@ -40,6 +40,13 @@ def run_together(function, arguments, environments, seconds=600):
     return [process.exitcode for process in processes]
 
 
+def started(function, *arguments):
+    """`function(*arguments)` in a process that the caller must end."""
+    process = _FORKS.Process(target=_main, args=(function, arguments, dict(os.environ)))
+    process.start()
+    return process
+
+
 def run_ranks(ranks, function, *arguments):
     """As a launcher would start them."""
     with socket.socket() as probe:

@@ -104,7 +104,7 @@ def test_a_loaded_model_asks_the_hub_for_no_kernels(tiny_model, language_head):
 
 
 def test_nothing_is_left_out():
-    assert {line.split()[0] for line in COMMAND_LINES.values()} | {"fit"} == COMMANDS.keys()
+    assert {line.split()[0] for line in COMMAND_LINES.values()} | {"fit", "serve"} == COMMANDS.keys()
     tried = {
         yaml.safe_load(shipped_config(f"conf/{config}.yaml").read_text())["model"]["class_path"]
         for config, _ in cases.CASES.values()

@@ -41,7 +41,7 @@ def adapt(
         require_writable(profile)
     about, earlier = (
         require_preferences(run, "adapt"),
-        read_profiles(profile and Path(profile).exists() and profile),
+        read_profiles(profile if profile and Path(profile).exists() else None),
     )
     feedback = for_profile(read_feedback(data, columns, features=about.get("features")), earlier)
     require_findable_annotators(about, feedback)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,29 +47,22 @@ def ask(
 
     from hetrlhf.models.head import POPULATION
     from hetrlhf.models.reward.newcomers import acquainted, belief, open_to_newcomers
-    from hetrlhf.models.reward.questions import candidate_pairs, choose_questions, unanswered
+    from hetrlhf.models.reward.questions import choose_questions, in_log_odds, offered_pairs, unanswered
 
-    if not len(candidates := candidate_pairs(feedback)):
-        raise InputError(
-            f"{feedback.source}: no prompt has two different responses, so there is no pair to ask"
-        )
+    offered = offered_pairs(feedback)
     model = with_profiles(open_run(run, precision), people)
-    candidates = unanswered(candidates, feedback, annotator, model.answered)
+    candidates = unanswered(offered.items, feedback, annotator, model.answered)
     if not len(pairs := torch.from_numpy(candidates)):
         raise InputError(f"{feedback.source}: the run has {annotator!r}'s answer to every pair already")
     if len(pairs) < n:
         logger.warning(f"There are only {len(pairs):,} pairs to choose from.")
     representation = model.backbone.represent(feedback)
-    offered = replace(feedback.select(0 * candidates[:, 0]), kind="comparisons", items=candidates)
-    offered = replace(offered, values=0 * candidates[:, :1] + 0.5, rows=candidates)
     model, prior = open_to_newcomers(acquainted(model, representation, offered))
     head, member = model.head, model.annotators.get(annotator, POPULATION)
     if member == POPULATION:
         logger.info(f"{annotator!r} is new to this run, so the questions suit a typical newcomer.")
     with torch.no_grad():
-        scorer, at = head.scorer(representation), (torch.arange(len(representation)), torch.tensor(member))
-        to_log_odds = head.likelihood.log_odds(torch.tensor(1.0))
-        basis, rewards = (to_log_odds * own(head.weights(), *at) for own in (scorer.gradients, scorer.scores))
+        basis, rewards = in_log_odds(head.scorer(representation), head.weights()[member], len(representation))
         chosen, worth = choose_questions(basis, pairs, rewards, belief(model, prior, member), n)
     # In order of hash, since the order in the table may be someone's label.
     asked = pairs[chosen].gather(1, representation.key[pairs[chosen]].argsort(dim=1))

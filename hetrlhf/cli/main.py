@@ -22,6 +22,7 @@ COMMANDS = {
     "adapt": "learn new people, or more about known ones",
     "forget": "remove a person from a run",
     "ask": "pick the most informative pairs to label next",
+    "serve": "collect labels in a browser, and serve each person's reward",
     "pool": "pool opinions and price them",
     "generate": "sample a policy, or pick the best of N under a reward",
     "export": "hand a reward or a policy to transformers",

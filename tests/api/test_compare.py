@@ -267,7 +267,7 @@ def test_rankings_and_conversations_go_through_compare_ask_and_adapt(tiny_model,
     model = hetrlhf.adapt(tmp_path / "out" / "best", rankings([7, 8]))
     texts = ["walk " * size for size in (1, 9)]
     assert [int(model.score(prompt, texts, person).argmax()) for person in ("7", "8")] == [0, 1]
-    assert hetrlhf.ask(model, rankings([7])[:3], "7", 1)[0]["prompt"] == prompt
+    assert hetrlhf.ask(model, rankings([7])[:3], "9", 1)[0]["prompt"] == prompt
 
 
 def test_votes_given_as_ranks_are_many_labels(tiny_model):

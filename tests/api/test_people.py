@@ -26,7 +26,7 @@ from tests import tiny
 SIMULATED = simulate(Simulation(annotators=10, labels=40, clusters=2, rank=3, noise=0.3, prompts=30))
 KNOWN, DANA = SIMULATED.rows[:320], [row | {"annotator": "dana"} for row in SIMULATED.rows[360:]]
 FIRST = KNOWN[0]["annotator"]
-KINDS = ["bayesian", "plain", "pal", "clustered", "pooled"]
+KINDS = ["bayesian", "plain", "pal", "clustered", "pooled", "alike"]
 
 
 @pytest.fixture(scope="module")
@@ -45,6 +45,7 @@ def runs(tiny_model, tmp_path_factory):
         "clustered": RewardModel.clustered(backbone, centres, clusters),
         "pooled": RewardModel.pooled(backbone, fit_bayesian_head(texts, feedback, rank=0), names),
     }
+    models["alike"] = RewardModel.personal(backbone, models["pooled"].head.shared_by(8), names)
     for name, model in models.items():
         model.summarise(texts, feedback)
         save(model, folder / name)

@@ -85,7 +85,9 @@ def _read_folder(folder: Path) -> Iterator[Table]:
 
 
 def _read_object(source: Any, name: str) -> Iterator[Table]:
-    if isinstance(source, Mapping):
+    if isinstance(source, Table):
+        yield source
+    elif isinstance(source, Mapping):
         for part, dataset in source.items():
             for table in _read_object(dataset, f"{name} ({part})"):
                 yield _in_split(table, _split_of(str(part)))

@@ -41,7 +41,7 @@ class Labels:
         used = np.unique(items[items != PADDING])
         items = np.where(items == PADDING, PADDING, np.searchsorted(used, items))
         own = {"annotator": self.annotator[records], "items": items, "values": self.values[records]}
-        return replace(self, **own, prompt=self.prompt[used], texts=self.texts[used])  # type: ignore[arg-type]
+        return replace(self, **own, prompt=self.prompt[used], texts=self.texts[used])
 
     def joined(self, later: Self) -> Self:
         moved = np.where(later.items == PADDING, PADDING, later.items + len(self.prompt))

@@ -78,7 +78,7 @@ def _with_starts(model: RewardModel, names: set[str]) -> History:
     returning = sorted((names & model.annotators.keys()) - history.people)
     members = {name: member for name in returning if (member := own_member(model, name)) is not None}
     starts = {}
-    if members:
+    if members and model.head.opened() is model.head:  # or else everyone had one reward
         prior, table = open_to_newcomers(model)[1], model.head.weights()
         starts = {name: (table[at].clone(), belief(model, prior, at)) for name, at in members.items()}
     homes = {name: model.clusters[name] for name in returning if name in (model.clusters or ())}  # type: ignore[index]
