@@ -106,13 +106,14 @@ def answering(folder: Path, options: Any) -> str:
 
 
 def ranking(folder: Path, options: Any) -> str:
-    """One person's ten answers are copied under each id. Their weights are fitted on first use, then stored."""
+    """One person's ten answers are copied under each id. Weights are fitted on first use, then stored."""
     with server(folder, "ranking.db"):
         reply = (call := Client())("/question?annotator=first")
         for _ in range(10):
             reply = call("/answer?annotator=first", answer_to(0, reply["question"]))
     columns = "key_a, key_b, choice, prompt, response_a, response_b"
-    copied = f"INSERT INTO answers (annotator, {columns}) SELECT ?, {columns} FROM answers WHERE annotator = 'first'"
+    theirs = f"SELECT ?, {columns} FROM answers WHERE annotator = 'first'"
+    copied = f"INSERT INTO answers (annotator, {columns}) {theirs}"
     rows, lines = options.pool[:RANKED], []
     body = {"prompt": rows[0]["prompt"], "responses": [row["response"] for row in rows]}
     for start, stop in itertools.pairwise([0, options.people // 10, options.people]):

@@ -39,10 +39,8 @@ def adapt(
         require_unused(out)
     if profile is not None:
         require_writable(profile)
-    about, earlier = (
-        require_preferences(run, "adapt"),
-        read_profiles(profile if profile and Path(profile).exists() else None),
-    )
+    about = require_preferences(run, "adapt")
+    earlier = read_profiles(profile if profile and Path(profile).exists() else None)
     feedback = for_profile(read_feedback(data, columns, features=about.get("features")), earlier)
     require_findable_annotators(about, feedback)
     feedback = without(feedback, feedback.annotator == ANONYMOUS, "name no annotator")

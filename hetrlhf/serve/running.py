@@ -54,7 +54,9 @@ def serve(
     with _listening(host, port) as listener:
         access = Access(token, kept := Store(store))
         rewards = None if run is None else Rewards(open_run(run, precision), kept, offered)
-        labelling = offered and (Learning(offered, kept, rewards) if rewards else Collecting(offered, kept))
+        labelling = None
+        if offered:
+            labelling = Learning(offered, kept, rewards) if rewards else Collecting(offered, kept)
         address = f"http://{host}:{listener.getsockname()[1]}"
         lines = [f"Serving on {address}; the routes are at {address}/docs"]
         lines += [f"Owner's token: {f'as in {TOKEN_VARIABLE}' if os.environ.get(TOKEN_VARIABLE) else token}"]

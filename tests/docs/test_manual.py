@@ -38,8 +38,9 @@ def stand_ins(tiny_model, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
-def test_the_commands_run_as_written(page, stand_ins):
-    """Training stops after two steps."""
+def test_the_commands_run_as_written(page, stand_ins, monkeypatch):
+    """Training stops after two steps, and the server once it is ready."""
+    monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)
     written = []
     for program, *arguments in commands(page):
         if program.endswith("python"):
@@ -47,7 +48,8 @@ def test_the_commands_run_as_written(page, stand_ins):
         elif program not in NOT_RUN:
             assert program in ("hetrlhf", "bin/hetrlhf", "bin/fit")
             arguments = ["fit"] * (program == "bin/fit") + arguments
-            assert main(arguments + ["--trainer.max_steps=2"] * (arguments[0] == "fit")) == 0
+            more = {"fit": ["--trainer.max_steps=2"], "serve": ["--port=0"]}.get(arguments[0], [])
+            assert main(arguments + more) == 0
             written += [path for flag, path in pairwise(arguments) if flag == "--out"]
     assert len(written) >= 3 and all(Path(path).exists() for path in written)
     assert json.loads(Path("result/results.json").read_text())["heterogeneous"]

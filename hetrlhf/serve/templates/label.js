@@ -26,7 +26,7 @@ async function call(path, body) {
 }
 
 function written(text) {
-  if (typeof text === "string") return text;
+  if (typeof text === "string") return text.replace(/^ (?! )/, "");
   const turn = ({ role, content, ...rest }) => {
     const more = Object.keys(rest).length ? JSON.stringify(rest, null, 1) : "";
     return `${role}: ${[content, more].filter(Boolean).join("\n")}`;
