@@ -85,7 +85,9 @@ def descend(grid: dict[str, list[float]], loss: Callable[[dict[str, float]], flo
 
 
 def tuned(name: str) -> dict[str, HeadType]:
-    return {peer: partial(PEERS[peer], **own) for peer, own in json.loads(CHOSEN.read_text())[name].items()}
+    """A set that was not tuned gets the defaults."""
+    chosen = json.loads(CHOSEN.read_text()).get(name, {})
+    return {peer: partial(head, **chosen.get(peer, {})) for peer, head in PEERS.items()}
 
 
 def test(name: str, feedback: Feedback, items: Representation, seeds: list[int]) -> None:
