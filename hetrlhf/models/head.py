@@ -260,7 +260,7 @@ class Head(Storable):
 
     def _steps(self, items: Representation, feedback: Feedback, member: Tensor, steps: int) -> Iterator[int]:
         """Yields the count of steps now and then, with the head ready for use."""
-        optimizer = torch.optim.Adam(self.parameters(), self.learning_rate, fused=True)
+        optimizer, due = torch.optim.Adam(self.parameters(), self.learning_rate, fused=True), 1
         for step, records in enumerate(islice(batches_by_member(member), steps), 1):
             used, batch = feedback.select(records).with_own_items()
             with torch.enable_grad():
@@ -268,7 +268,8 @@ class Head(Storable):
                 (loss + self.penalty() / len(feedback)).backward()
             optimizer.step()
             optimizer.zero_grad()
-            if step % (step // 8 + 1) == 0 or step == steps:  # ever less often
+            if step in (due, steps):
+                due += step // 8 + 1  # ever less often
                 self.eval().observe(items, feedback, member)
                 yield step
 

@@ -51,6 +51,13 @@ class CountsResponses(LoRe):
         return super().loss(representation, feedback, member)
 
 
+class Drifts(LinearHead):
+    """Every step moves it towards the truth by the learning rate, and after the 150th past it."""
+
+    def loss(self, representation, feedback, member):
+        return -self.own.sum().expand(len(member))
+
+
 class Mine(BasisHead):
     def __init__(self, width, members):
         super().__init__()
@@ -148,6 +155,14 @@ def test_any_head_goes_through_every_command(config, frozen, head, tiny_model, t
         [row["probability"] for row in hetrlhf.score(own, ROWS)] for own in (run, tmp_path / "adapted")
     )
     assert after == pytest.approx(before, abs=1e-5)
+
+
+def test_the_default_fit_stops_where_held_out_rows_are_best_however_late():
+    truth, items, feedback = planted(1, 8000, 1)
+    items = representation_of(truth.sign() * items.features)
+    head = Drifts(1, 1)
+    Head.fit(head, items, feedback, torch.from_numpy(feedback.annotator))
+    assert head.own.item() == pytest.approx(1.5, abs=0.3)
 
 
 def test_the_default_fit_shows_a_head_no_response_where_a_ranking_is_short():
