@@ -26,7 +26,6 @@ POPULATION = -1
 
 _SCORES_AT_ONCE = 2**18  # what is made of them then fits the processor's cache
 _SAMPLED_ITEMS = 1024
-_PATIENCE = 100
 _UNSEEN_DIRECTIONS = 0.1  # their variance in all, as a share of the members' mean squared weights
 
 
@@ -37,8 +36,8 @@ class Head(Storable):
     has a default that follows from those two.
     """
 
-    learning_rate, max_steps = 0.01, 1000
-    """For the default `fit`."""
+    learning_rate, max_steps, patience = 0.01, 1000, 100
+    """For the default `fit`, whose trial ends `patience` steps after twice its best count."""
     bound: float | None = None
     """The largest norm of a member's weights."""
     scales: list[float] | None = None
@@ -82,7 +81,7 @@ class Head(Storable):
             training = representation, feedback.select(train), member[train]
             for step in trial._steps(*training, steps):
                 loss = Head.loss(trial, representation, feedback.select(held), member[held]).sum()
-                if step > 2 * (best := min(best, (float(loss), step)))[1] + _PATIENCE:
+                if step > 2 * (best := min(best, (float(loss), step)))[1] + self.patience:
                     break
             steps = best[1]
         for _ in self._steps(representation, feedback, member, steps):

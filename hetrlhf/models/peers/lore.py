@@ -18,7 +18,7 @@ class LoRe(BasisHead):
 
     kind, learning_rate = "lore", 0.1
 
-    def __init__(self, width: int, members: int, rank: int = 2, ridge: float = 2.0) -> None:
+    def __init__(self, width: int, members: int, rank: int = 2, ridge: float = 0.4) -> None:
         super().__init__()
         self.ridge = ridge
         self.rewards = nn.Parameter(0.1 * torch.randn(width, rank))

@@ -20,14 +20,22 @@ class PAL(Head):
         prototypes: how many there are.
         size: of the space that responses and ideal points lie in, and of the hidden layer.
         scale: of the cosine; the inverse of the paper's temperature.
+        patience: see `Head`. The held-out loss may rise for a while, and then fall further.
     """
 
     kind, learning_rate = "pal", 0.003
 
     def __init__(
-        self, width: int, members: int, prototypes: int = 2, size: int = 64, scale: float = 1.2
+        self,
+        width: int,
+        members: int,
+        prototypes: int = 6,
+        size: int = 64,
+        scale: float = 2.0,
+        patience: int = 1000,
     ) -> None:
         super().__init__()
+        self.patience = patience
         layers = (nn.Dropout(0.2), nn.Linear(width, size), nn.GELU(), nn.Linear(size, size))
         self.response = nn.Sequential(nn.LayerNorm(width, elementwise_affine=False), *layers)
         self.prompt, self.scale = nn.Linear(width, prototypes * size), scale

@@ -24,7 +24,7 @@ class VPL(Head):
     gaussians: Tensor  # [members + 1, 2, latent]: means and log variances
 
     def __init__(
-        self, width: int, members: int, latent: int = 8, beta: float = 0.01, ridge: float = 300
+        self, width: int, members: int, latent: int = 8, beta: float = 0.01, ridge: float = 120
     ) -> None:
         super().__init__()
         self.beta, self.ridge, size = beta, ridge, 64
