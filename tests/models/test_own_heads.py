@@ -240,7 +240,8 @@ def test_a_head_that_would_go_wrong_later_is_refused(head, cause, tiny_model, tm
 
 def test_compare_puts_the_peers_on_its_folds(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setattr(Head, "max_steps", 60)
-    table = write_rows(tmp_path / "rows.jsonl", ROWS)
+    rows = simulated_rows(annotators=8, labels=120, clusters=2, rank=2, noise=0.2, prompts=6)
+    table = write_rows(tmp_path / "rows.jsonl", rows)
     options = ["--backbone", tiny_model("bert"), "--also", "lore,PAL,vpl", "--out", str(tmp_path / "out")]
     assert main(["compare", str(table), *options]) == 0
     results = json.loads((tmp_path / "out/results.json").read_text())
