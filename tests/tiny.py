@@ -102,5 +102,5 @@ def fit(config, backbone, data, run_dir, resume=False, **settings):
     common = {"model.backbone.name": backbone, "data.path": data, "trainer.accelerator": "cpu"}
     common |= {"trainer.precision": "32-true", "trainer.enable_progress_bar": False}
     given = {name.replace("__", "."): value for name, value in settings.items()}
-    folder = "policy" if config in POLICIES else "reward"
+    folder = "policy" if config in (*POLICIES, "personal") else "reward"
     return hetrlhf.fit(f"conf/{folder}/{config}.yaml", common | given, run_dir=run_dir, resume=resume)

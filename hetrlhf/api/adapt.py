@@ -3,20 +3,18 @@
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from hetrlhf.api.opening import Precision, Run, open_run, require_findable_annotators, require_preferences
 from hetrlhf.api.profile import for_profile, read_profiles, with_profiles
 from hetrlhf.api.profile import profile as profile_of
+from hetrlhf.api.steered import following, reward_run
 from hetrlhf.api.training_rows import read_preferences, without
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import ANONYMOUS, TEST
 from hetrlhf.files import atomic, require_unused, require_writable
-
-if TYPE_CHECKING:
-    from hetrlhf.models.reward import RewardModel
 
 logger = logging.getLogger(__name__)
 
@@ -29,16 +27,18 @@ def adapt(
     profile: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
     precision: Precision = "fp32",
-) -> "RewardModel":
+) -> Any:
     """The run once it has learned the labels in `data` (Alg 5); also written to the folder `out`.
 
     They may be by new people or by people whom it knows. Nobody else's scores change. For one person's
     labels, `profile` is a small file to keep them in; if it is there already, these are added to it.
+    The run is a reward, or a steerable policy.
     """
     if out is not None:
         require_unused(out)
     if profile is not None:
         require_writable(profile)
+    given, run = run, reward_run(run)
     about = require_preferences(run, "adapt")
     earlier = read_profiles(profile if profile and Path(profile).exists() else None)
     feedback = for_profile(read_feedback(data, columns, features=about.get("features")), earlier)
@@ -72,9 +72,10 @@ def adapt(
         logger.warning("This run does not list its training rows, so any that are given again count twice.")
     if model.member_kind != "cluster" and (alike := sum(own_member(adapted, name) is None for name in names)):
         logger.info(f"{alike:,} of them show no clear difference from the pooled reward, and share it.")
+    result = following(given, adapted)
     if out is not None:
         with atomic(out) as folder:
-            save(adapted, folder)
+            save(result, folder)
     if profile is not None:
         profile_of(adapted, *names).save(profile)
-    return adapted
+    return result

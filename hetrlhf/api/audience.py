@@ -10,7 +10,7 @@ import numpy as np
 from hetrlhf.api.opening import require_findable_annotators
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback
-from hetrlhf.models.members import find_member, largest_member
+from hetrlhf.models.members import default_member, find_member
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +44,9 @@ def audience_of(
     if policy and several[0]:
         if by_annotator and not feedback.annotators:
             find_member(None, policy["members"], {})
-        served = _members_of(rows, policy, annotator, member, "the largest cluster's policy")
-        served[served == ALL_MEMBERS] = largest_member(policy["annotators"])
+        fallback = "the population's policy" if "steering" in policy else "the largest cluster's policy"
+        served = _members_of(rows, policy, annotator, member, fallback)
+        served[served == ALL_MEMBERS] = default_member(policy["members"], policy["annotators"])
     elif policy and policy["annotators"] and not reward and (annotator, member) != (None, None):
         _members_of(rows, policy, annotator, member, "")  # one person's policy is no other person's
     if reward and several[1]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hetrlhf.api.opening import about_run
+from hetrlhf.api.steered import following, is_steerable, reward_run
 from hetrlhf.errors import InputError
 from hetrlhf.files import atomic, require_unused
 from hetrlhf.models.members import require_exact_ids
@@ -31,19 +32,22 @@ def forget(
     from hetrlhf.models.reward.people import without_people
     from hetrlhf.runs.folder import load, save
 
-    if about["type"] == "policy":
+    def opened() -> Any:
+        return load(run, device="cpu") if isinstance(run, str | Path) else run
+
+    if is_steerable(run):
+        model = following(run, forget(reward_run(run), list(names)))
+    elif about["type"] == "policy":
         others = {name: member for name, member in about["annotators"].items() if name not in names}
         for name in names:
             if (member := about["annotators"][name]) not in others.values() and about["members"][
                 member
             ] == name:
                 raise InputError(f"this run has a policy for {name!r} alone; train it again without them")
-    model: Any = load(run, device="cpu") if isinstance(run, str | Path) else run
-    if about["type"] == "policy":
-        model = copy.copy(model)
+        model = copy.copy(opened())
         model.annotators = others
     else:
-        model = without_people(model, names)
+        model = without_people(opened(), names)
     if out is not None:
         with atomic(out) as folder:
             save(model, folder)

@@ -11,7 +11,8 @@ import numpy as np
 from hetrlhf.api import sampling_options
 from hetrlhf.api.audience import ALL_MEMBERS, Audience, audience_of
 from hetrlhf.api.opening import Precision, Run, about_run, check_alpha_and_level, open_run
-from hetrlhf.api.profile import Profiles, for_profile, read_profiles, with_profiles
+from hetrlhf.api.profile import Profiles, for_profile, knowing, read_profiles
+from hetrlhf.api.steered import is_steerable
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.read import read_feedback
@@ -43,6 +44,8 @@ def generate(
     pessimism: float | None = None,
     max_new_tokens: int | None = None,
     temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
     seed: int = 0,
     columns: Mapping[str, str] | None = None,
     precision: Precision | None = None,
@@ -53,32 +56,46 @@ def generate(
     `run` is a policy run or any causal language model. With a `reward` run, each response is the best of
     `best_of`. Both serve each row's own annotator, unless an `annotator` or a `member` (a cluster or an
     axis) is named; with `alpha` the reward is all members' aggregate. `pessimism` is a confidence level.
-    `profile` adds people to the reward run. `template_options` are variables for the policy's chat template.
+    A steerable policy takes `alpha` by itself too. `profile` adds people to that or to the reward run.
+    `template_options` are variables for the policy's chat template.
     """
     require_output_file(out, data)
     if annotator is not None and member is not None:
         raise InputError("name an annotator or a member, not both")
     if best_of is not None and best_of < 1:
         raise InputError(f"best_of must be at least 1, not {best_of}")
-    if reward is None and (best_of not in (None, 1) or alpha is not None or pessimism is not None):
+    steerable = is_steerable(run)
+    if reward is None and (
+        best_of not in (None, 1) or (alpha is not None and not steerable) or pessimism is not None
+    ):
         raise InputError(
             "best_of, alpha and pessimism choose among samples, so they need a reward run (--reward)"
         )
+    if (top_k is not None and top_k < 1) or (top_p is not None and not 0 < top_p <= 1):
+        raise InputError("top_k must be at least 1, and top_p over 0 and at most 1")
     check_alpha_and_level(alpha, pessimism)
     best_of = best_of or (1 if reward is None else DEFAULT_BEST_OF)
     sampling_options.check_sampling(best_of, max_new_tokens, temperature, seed)
     feedback = read_feedback(data, columns, responses_only=True)
-    trained = about_run(run, "policy") if not isinstance(run, str | Path) or is_run(run) else None
     if people := read_profiles(profile):
-        if reward is None:
-            raise InputError("a profile is of a reward run, so it needs that run (--reward)")
-        reward = with_profiles(open_run(reward, precision, cached=False), people)
+        if reward is None and not steerable:
+            raise InputError("a profile needs its reward run (--reward), or a steerable policy")
+        run, reward = (
+            knowing(run, people, precision) if steerable else run,
+            reward and knowing(reward, people, precision),
+        )
         feedback = feedback if annotator or member else for_profile(feedback, people)
+    trained = about_run(run, "policy") if not isinstance(run, str | Path) or is_run(run) else None
+    mixed = steerable and alpha is not None
     judged = None if reward is None else about_run(reward)
     require_text_reward(judged or {}, reward)
-    audience = audience_of(feedback, trained, judged if alpha is None else None, annotator, member)
+    audience = audience_of(
+        feedback, None if mixed else trained, judged if alpha is None else None, annotator, member
+    )
 
     policy = sampling_options.open_policy(run, precision, template_options=template_options)
+    if mixed:
+        policy = policy.compromise(alpha)  # type: ignore[attr-defined]
     model, rows = None if reward is None else open_run(reward, precision, cached=False), audience.rows
     objectives = {
         who: model.objective(None if who == ALL_MEMBERS else who, alpha or 0, pessimism)
@@ -86,7 +103,18 @@ def generate(
         if model
     }
     new_tokens = sampling_options.new_tokens_for(policy, max_new_tokens)
-    responses = _best_responses(policy, audience, model, objectives, best_of, new_tokens, temperature, seed)
+    responses = _best_responses(
+        policy,
+        audience,
+        model,
+        objectives,
+        best_of,
+        new_tokens,
+        seed,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+    )
     lines = [
         {"prompt": as_written(rows.prompts[prompt]), "response": response}
         | ({"annotator": rows.annotators[who]} if audience.by_annotator and who != ANONYMOUS else {})
@@ -104,8 +132,8 @@ def _best_responses(
     objectives: Mapping[int, "Objective"],
     best_of: int,
     new_tokens: int,
-    temperature: float | None,
     seed: int,
+    **sampling: Any,
 ) -> list[str]:
     """Annotators who share a prompt and a policy choose among the same samples; a repeat gets new ones."""
     from hetrlhf.models.policy.sampling import sample
@@ -117,10 +145,12 @@ def _best_responses(
         draws.setdefault((int(audience.policy[row]), asker[0], seen[asker]), []).append(row)
         seen[asker] += 1
     keys, responses, unfinished, cut = list(draws), [""] * len(rows), 0, 0
-    for same_policy in group_indices(np.array([key[0] for key in keys])):
+    for same_policy in group_indices(np.array([0 if policy.mixes_members else key[0] for key in keys])):
         for chunk in sampling_options.chunks([keys[at] for at in same_policy], best_of):
             prompts, seeds = [rows.prompts[key[1]] for key in chunk], [[seed, *key[1:]] for key in chunk]
-            samples = sample(policy, prompts, best_of, new_tokens, seeds, chunk[0][0], temperature)
+            samples = sample(
+                policy, prompts, best_of, new_tokens, seeds, [key[0] for key in chunk], **sampling
+            )
             if model:
                 represented = model.represent_samples(prompts, samples.texts)
                 measured = objectives[followed[0]].measure(represented).split(best_of)

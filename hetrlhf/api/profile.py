@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from hetrlhf.api.opening import Run, open_run
+from hetrlhf.api.opening import Precision, Run, open_run
+from hetrlhf.api.steered import following, reward_run
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback
 
@@ -20,7 +21,7 @@ def profile(run: Run, annotator: str) -> "Profile":
     """One of the run's people, apart from the model. It suits that run, and all that share its training."""
     from hetrlhf.runs.history import Profile
 
-    model = open_run(run)
+    model = open_run(reward_run(run))
     if (name := str(annotator).strip()) not in model.annotators:
         raise InputError(f"the run has no annotator {name!r}; `adapt` adds one")
     return Profile(name, model.identity(), model.history.labels_of([name]))
@@ -42,6 +43,11 @@ def for_profile(feedback: Feedback, profiles: "list[Profile]") -> Feedback:
     if len(names := list({each.annotator for each in profiles})) > 1:
         raise InputError(f"{feedback.source}: with several profiles, it needs an 'annotator' column")
     return replace(feedback, annotators=names, annotator=0 * feedback.annotator, spare={})
+
+
+def knowing(run: Any, profiles: "list[Profile]", precision: Precision | None) -> Any:
+    """A reward run or a steerable policy, with these people added."""
+    return following(run, with_profiles(open_run(reward_run(run), precision), profiles))
 
 
 def with_profiles(model: "RewardModel", profiles: "list[Profile]") -> "RewardModel":

@@ -1,5 +1,6 @@
 """`hetrlhf.score`."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,16 +10,21 @@ import numpy as np
 
 from hetrlhf.api import opening
 from hetrlhf.api.opening import Precision, Run
-from hetrlhf.api.profile import Profiles, for_profile, read_profiles, with_profiles
+from hetrlhf.api.profile import Profiles, for_profile, knowing, read_profiles
+from hetrlhf.api.sampling_options import open_policy
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.sources import Source, own_columns
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import ANONYMOUS, Feedback
 from hetrlhf.files import require_output_file, write_json_lines
+from hetrlhf.models.members import default_member
 
 if TYPE_CHECKING:
+    from hetrlhf.models.policy import Policy
     from hetrlhf.models.reward import RewardModel
     from hetrlhf.models.reward.objective import Rule
+
+logger = logging.getLogger(__name__)
 
 
 def score(
@@ -37,6 +43,7 @@ def score(
 
     A `response` row gets `reward` (and `axes`, from an axes run). A comparison gets `chosen_reward`,
     `rejected_reward` and the `probability` of the choice made; in a tie, `response_a` stands as chosen.
+    A policy run gives its implicit reward.
 
     With `alpha`, a number or a rule of your own, every row gets the members' aggregated reward, whoever its
     annotator. With `interval`, a confidence level, each reward gains its limits: `reward_interval`, or
@@ -47,18 +54,23 @@ def score(
     """
     require_output_file(out, data)
     opening.check_alpha_and_level(alpha, interval)
-    about = opening.about_run(run)
+    about = opening.about_run(run, None)
+    if about["type"] == "policy" and (alpha is not None or interval is not None):
+        raise InputError("a policy's implicit reward has no alpha and no interval; score with its reward run")
     data, people = list(data) if isinstance(data, Iterator) else data, read_profiles(profile)
     feedback = read_feedback(data, columns, features=about.get("features"), responses_only=True)
     feedback, kept = for_profile(feedback, people), own_columns(data, keep, len(feedback))
     require_kind(feedback, ("comparisons", "demonstrations"), "score")
     if alpha is None:
         opening.require_findable_annotators(about, feedback)
-    model = with_profiles(opening.open_run(run, precision), people)
-    if alpha is not None:  # nobody is unseen when no row's annotator is used
-        feedback = replace(feedback, annotator=np.full(len(feedback), ANONYMOUS))
-    opening.report_reading(model, feedback)
-    fields = _fields(model, feedback, alpha, interval)
+    run = knowing(run, people, precision) if people else run
+    if about["type"] == "policy":
+        fields = _implicit_fields(open_policy(run, precision), feedback)  # type: ignore[arg-type]
+    else:
+        if alpha is not None:  # nobody is unseen when no row's annotator is used
+            feedback = replace(feedback, annotator=np.full(len(feedback), ANONYMOUS))
+        opening.report_reading(model := opening.open_run(run, precision), feedback)
+        fields = _fields(model, feedback, alpha, interval)
     if taken := kept.keys() & fields.keys():
         raise InputError(f"keep: '{min(taken)}' is also the name of a result; rename that column")
     fields = kept | fields
@@ -70,6 +82,36 @@ def score(
     return rows
 
 
+def _implicit_fields(policy: "Policy", feedback: Feedback) -> dict[str, list[Any]]:
+    import torch
+
+    members = feedback.annotator_in(policy.annotators, default_member(policy.members, policy.annotators))
+    if len(policy.members) > 1 and (unseen := (feedback.annotator_in(policy.annotators) == ANONYMOUS).sum()):
+        logger.warning(f"{unseen:,} rows have no annotator seen in training; they get a stranger's policy.")
+    asked = np.stack(np.broadcast_arrays(_chosen_first(feedback), members[:, None]), -1)
+    distinct, index = np.unique(asked.reshape(-1, 2), axis=0, return_inverse=True)
+    tokens = policy.text.encode(feedback)
+    with torch.no_grad():
+        found = policy.implicit_rewards(
+            [tokens[item] for item in distinct[:, 0]], torch.tensor(distinct[:, 1])
+        )
+    rewards = found[index].view(feedback.items.shape).T
+    if feedback.kind != "comparisons":
+        return {"reward": rewards[0].tolist()}
+    chances = (rewards[0] - rewards[1]).sigmoid().tolist()
+    return {
+        "chosen_reward": rewards[0].tolist(),
+        "rejected_reward": rewards[1].tolist(),
+        "probability": chances,
+    }
+
+
+def _chosen_first(feedback: Feedback) -> np.ndarray:
+    if feedback.kind != "comparisons":
+        return feedback.items
+    return np.where(feedback.values >= 0.5, feedback.items, feedback.items[:, ::-1])
+
+
 def _fields(
     model: "RewardModel", feedback: Feedback, alpha: "float | Rule | None", level: float | None
 ) -> dict[str, list[Any]]:
@@ -78,10 +120,8 @@ def _fields(
     from hetrlhf.models.reward.uncertainty import reward_intervals
 
     head, texts = model.head, model.backbone.represent(feedback)
-    items, member = torch.from_numpy(feedback.items), model.member_of(feedback)
+    items, member = torch.from_numpy(_chosen_first(feedback)), model.member_of(feedback)
     compared = feedback.kind == "comparisons"
-    if compared:
-        items = items.where(torch.from_numpy(feedback.values >= 0.5), items.flip(-1))
     aggregated = None if alpha is None else model.aggregated(alpha)
     with torch.no_grad():
         rewards = aggregated(texts)[items] if aggregated else head(texts, items, member[:, None])

@@ -27,6 +27,16 @@ def sample_tokens(logits: Tensor, uniforms: Tensor, temperature: float = 1.0) ->
     return torch.cat([_quantile(_scaled(block, temperature).softmax(-1), own) for block, own in blocks])
 
 
+def most_likely(logits: Tensor, temperature: float, top_k: int | None, top_p: float | None) -> Tensor:
+    """-inf but for the `top_k` best, and of those the fewest that make up `top_p`: [n, vocabulary] twice."""
+    if not temperature or (top_k is None and top_p is None):
+        return logits
+    best = logits.topk(min(top_k or logits.shape[1], logits.shape[1])).values
+    chances = _scaled(best, temperature).softmax(-1)
+    kept = (chances.cumsum(-1) - chances < (top_p or torch.inf)).sum(-1, keepdim=True)
+    return logits.masked_fill(logits < best.gather(1, kept.clamp(min=1) - 1), -torch.inf)
+
+
 def _quantile(probabilities: Tensor, uniforms: Tensor) -> Tensor:
     """Finds a bucket of tokens first: a running sum over the whole vocabulary is slow, and loses digits."""
     if spare := -probabilities.shape[1] % _BUCKET:

@@ -27,6 +27,8 @@ def find_member(name: str | None, members: Sequence[str], annotators: Mapping[st
             f"{written!r} is both a cluster and an annotator in cluster {members[served[written]]}; "
             f"write cluster:{written} or annotator:{written}"
         )
+    if f"cluster:{written}" in own:  # of a steerable policy, whose other members are people
+        return own[f"cluster:{written}"]
     kind, _, rest = written.partition(":")
     if rest in (known := {"cluster": own, "annotator": served}.get(kind, {})):
         return known[rest]
@@ -51,6 +53,11 @@ def largest_member(annotators: Mapping[str, int]) -> int:
     """The member that serves most annotators; the first, in a tie or if there are none."""
     sizes = Counter(annotators.values())
     return max(sorted(sizes), key=sizes.__getitem__, default=0)
+
+
+def default_member(members: Sequence[str], annotators: Mapping[str, int]) -> int:
+    """A stranger's policy: the one for everyone if there is one, or else the `largest_member`."""
+    return len(members) - 1 if members[-1] == EVERYONE else largest_member(annotators)
 
 
 def _folded(name: str) -> str:

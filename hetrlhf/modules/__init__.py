@@ -4,6 +4,7 @@ from hetrlhf.modules.base import FeedbackModule
 from hetrlhf.modules.policy.base import PolicyModule
 from hetrlhf.modules.policy.cluster_dpo import ClusterDPO
 from hetrlhf.modules.policy.dpo import DPO
+from hetrlhf.modules.policy.personal import PersonalPolicy
 from hetrlhf.modules.policy.pop_dpo import POPDPO
 from hetrlhf.modules.policy.ppo import PPO
 from hetrlhf.modules.policy.ppo_config import KLConfig, RewardConfig, RolloutConfig, UpdateConfig
@@ -25,6 +26,7 @@ __all__ = [
     "ClusteredReward",
     "FeedbackModule",
     "KLConfig",
+    "PersonalPolicy",
     "PolicyModule",
     "PooledReward",
     "RewardConfig",

@@ -17,7 +17,7 @@ from hetrlhf.runtime.adapters import BASE_FOLDER
 
 def export_merged(policy: Policy, member: int, folder: Path) -> None:
     _make_ready_to_sample(policy)
-    policy.save(folder, member)
+    policy.save(folder, policy.fixed_adapter(member))
     _write_card(policy, member, folder, adapter=False)
 
 
@@ -39,7 +39,7 @@ def export_adapter(policy: Policy, member: int, folder: Path, destination: Path)
 
 
 def _lora(policy: Policy, member: int) -> tuple[peft.LoraConfig, dict[str, Tensor]]:
-    name = pretrained.adapter_name(member)
+    name = pretrained.adapter_name(policy.fixed_adapter(member))
     weights = peft.get_peft_model_state_dict(policy.model, adapter_name=name, save_embedding_layers=False)
     return copy.deepcopy(policy.model.peft_config[name]), weights
 

@@ -1,5 +1,6 @@
 """Saving and loading a run's model: JSON and safetensors, and nothing that can run."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from hetrlhf.models.policy import Policy
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.models.storable import NotImported
 from hetrlhf.runs.manifest import (
+    FOLLOWED_RUN,
     MODEL_FOLDER,
     checked_backbone,
     read_manifest,
@@ -29,6 +31,10 @@ def save(model: RewardModel | Policy, run: str | Path) -> None:
     write: Any = write_policy if isinstance(model, Policy) else write_reward
     try:
         with atomic(Path(run) / MODEL_FOLDER) as folder:
+            if isinstance(followed := getattr(model, "reward", None), Path):
+                shutil.copytree(followed / MODEL_FOLDER, folder / FOLLOWED_RUN / MODEL_FOLDER)
+            elif followed is not None:
+                save(followed, folder / FOLLOWED_RUN)
             write_manifest(folder, write(model, folder))
     except Exception as error:  # safetensors and tokenizers report a full disk in their own ways
         if isinstance(error, OSError) or "os error" in str(error):

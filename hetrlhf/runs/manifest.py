@@ -24,6 +24,7 @@ MODEL_FOLDER = "model"
 MANIFEST = "model.json"
 CHECKSUMS = "checksums.json"
 BACKBONE_FOLDER = "backbone"
+FOLLOWED_RUN = "reward"
 ADAPTERS = "adapters.safetensors"
 TRUST_VARIABLE = "HETRLHF_TRUST_REMOTE_CODE"
 _INERT_SUFFIXES = {".json", ".safetensors", ".txt", ".model", ".codes", ".tiktoken", ".jinja", ""}

@@ -68,11 +68,8 @@ class Pack:
     def response_spans(self) -> list[slice]:
         """Where each item's response lies among the flattened positions."""
         span_of = dict(zip(self.segments, self.spans, strict=True))
-        last = [
-            Segment(item.prompt, item.response) if self.packed else Segment(b"", item.prompt + item.response)
-            for item in self.items
-        ]
-        ends = [span_of[segment].stop for segment in last]
+        spans = [span_of[Segment(*item[:2])] for item in self.items] if self.packed else self.spans
+        ends = [span.stop for span in spans]
         return [slice(end - count(item.response), end) for item, end in zip(self.items, ends, strict=True)]
 
     def input_ids(self) -> Tensor:

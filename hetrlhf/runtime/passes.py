@@ -46,6 +46,7 @@ class _Route(NamedTuple):
     trunk: Tensor | None = None  # [rows, length, width], the output of the layers that are skipped
     read: Tensor | None = None  # the flat positions that the top layer is thinned to
     backend: str | None = None
+    gates: Tensor | None = None
 
 
 class _Reached(Exception):
@@ -70,6 +71,9 @@ class Passes:
         """Whether a layer keeps only its input, and runs again in the backward pass."""
         self.gate: Callable[[range, Callable[[], Any]], Any] | None = None
         """Set on a sharded model: it runs each pass, over these layers, once the other ranks are ready."""
+        self.gates: Tensor | None = None
+        """[rows or 1, rank]: what `gated` multiplies each row's LoRA activations by in the next passes."""
+        self._present_gates: Tensor | None = None
         self.replicas: dict[int, Passes] = {}
         """By thread. They share weights but not modules, which a pass rewires."""
         self._rewrap: Callable[[Tensor], Any] = lambda states: states
@@ -104,14 +108,16 @@ class Passes:
         route = _Route(
             range(0 if trunk is None else depth, len(self.layers)),
             None if trunk is None else trunk.view(*pack.shape, -1),
-            read if shortcuts.thinned else None,
+            # Thinning would mix the rows, which may have gates of their own.
+            read if shortcuts.thinned and (self.gates is None or len(self.gates) == 1) else None,
             options.pop("backend", None),
+            self.gates,
         )
         return self._call(pack, shortcuts, route, **options).flatten(0, 1)[read].float()
 
     def run(self, backend: str | None = None, **inputs: Any) -> Tensor:
         """The model's final states [rows, length, width], with this attention function or its own."""
-        return self._gated(_Route(range(len(self.layers)), backend=backend), inputs)
+        return self._gated(_Route(range(len(self.layers)), backend=backend, gates=self.gates), inputs)
 
     def idle(self, layers: range) -> Callable[[], Any]:
         """The cheapest pass over these layers, for a rank that only has to take part."""
@@ -123,6 +129,12 @@ class Passes:
         # A weight rounded in a gradient-free pass must not be reused in one with gradients.
         mixed = self.dtype != torch.float32
         return torch.autocast(self.model.device.type, self.dtype, enabled=mixed, cache_enabled=False)
+
+    def gated(self, _module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+        """A hook for the first matrix of a LoRA."""
+        if (gates := self._present_gates) is None:
+            return output
+        return (output.reshape(len(gates), -1, gates.shape[1]) * gates[:, None].to(output)).view(output.shape)
 
     def _rounded(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
         if isinstance(output, tuple):
@@ -170,6 +182,7 @@ class Passes:
     def _rewired(self, route: _Route) -> Iterator[None]:
         """What changes the inside of a layer."""
         with private.attending_by(self.model.config, route.backend), ExitStack() as stack:
+            stack.enter_context(private.replaced(self, "_present_gates", route.gates))
             if route.read is not None:
                 for name, module in self.layers[-1].named_modules():
                     if name.rpartition(".")[2] in _PER_POSITION:

@@ -32,6 +32,8 @@ class Tokens(NamedTuple):
     prompt: bytes
     response: bytes
     truncated: bool = False
+    variant: int = 0
+    """Tells apart copies of a text that pass through the model under different weights."""
 
 
 def to_bytes(ids: Sequence[int]) -> bytes:

@@ -38,6 +38,7 @@ CASES = {
     "dpo": ("policy/dpo", _PREVIEW | _CLIPPED),
     "pop_dpo": ("policy/pop_dpo", _PREVIEW | {"model.loss": "sampled"}),
     "cluster_dpo": ("policy/cluster_dpo", _PREVIEW | {"model.backbone.lora_rank": 2}),
+    "personal": ("policy/personal", _PREVIEW | {"trainer.max_epochs": 1, "model.directions": 2}),
     "ppo": ("policy/ppo", _ROLLOUT | {"model.reward.alpha": -1.0, "model.reward.anchor_samples": 2}),
 }
 
@@ -67,7 +68,7 @@ def fit(inputs, case, run_dir, how="alone", settings=None, resume=False, ranks=2
         "data.path": inputs / ("ratings.jsonl" if case == "axes" else "votes.jsonl"),
         "trainer.devices": 1 if how == "alone" else ranks,
     }
-    if case == "ppo":
+    if case in ("ppo", "personal"):
         given |= {"model.reward.run": inputs / "reward"}
     if (case, how) == ("pop_dpo", "fsdp"):
         given |= {"trainer.strategy.reshard_after_forward": False}

@@ -25,7 +25,7 @@ Train a model from a config. Later configs and options override earlier ones.
 configs:
   conf/quickstart.yaml      simulated annotators; needs no data
   conf/reward/NAME.yaml     pooled, shared, clustered or axes
-  conf/policy/NAME.yaml     sft, dpo, pop_dpo, cluster_dpo or ppo
+  conf/policy/NAME.yaml     sft, dpo, pop_dpo, cluster_dpo, ppo or personal
   conf/trainer/fsdp.yaml    shards any of them, as a second --config
 
 common options:
@@ -34,7 +34,7 @@ common options:
   --data.batch_size N             the mean number of feedback records a step, over all ranks
   --model.backbone.name NAME      a hub name, a folder or an SFT run
   --model.backbone.frozen SHARE   of the layers, from the bottom; 1 trains only a reward's head
-  --model.reward.run RUN          for PPO, with --model.reward.member M or --model.reward.alpha A
+  --model.reward.run RUN          for personal; for PPO, with --model.reward.member or --model.reward.alpha
   --trainer.max_epochs N          and Lightning's other --trainer. options; one epoch by default
   --seed_everything N             0 by default
   --run_dir DIR                   the run folder; by default a new one under lightning_logs/

@@ -22,12 +22,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--alpha",
         type=float,
         metavar="A",
-        help="pick for all members: -inf for the worst off, 0 for the mean",
+        help="serve all members: -inf for the worst off, 0 for the mean",
     )
     parser.add_argument(
         "--pessimism", type=float, metavar="LEVEL", help="pick by the reward's lower limit at this confidence"
     )
     parser.add_argument("--temperature", type=float, help="0 is greedy (default: the run's own, usually 1)")
+    parser.add_argument("--top_k", type=int, metavar="K", help="sample among the K likeliest tokens")
+    parser.add_argument("--top_p", type=float, metavar="P", help="sample among the likeliest that make up P")
     options.add_template_options(parser, "the policy")
     options.add_profiles(parser)
     options.add_sampling(parser)

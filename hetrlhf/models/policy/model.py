@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from hetrlhf.feedback.records import group_indices
 from hetrlhf.models.config import BackboneConfig
 from hetrlhf.models.members import EVERYONE
 from hetrlhf.models.policy import verify, vocabulary
@@ -55,6 +56,10 @@ class Policy(PackedModel):
     text: PolicyText
     trained: np.ndarray | None = None
     """Hashes of the training prompts, if they were kept."""
+    beta = 1.0
+    """The scale of its implicit reward."""
+    mixes_members = False
+    """Whether one batch of samples may be for several members."""
 
     def __init__(
         self,
@@ -141,10 +146,23 @@ class Policy(PackedModel):
         copied = member == REFERENCE and self.reference is not None
         return (self.reference, self.reference_passes) if copied else (self.model, self.passes)
 
-    def select(self, passes: Passes, member: int) -> None:
+    def select(self, passes: Passes, member: Any) -> None:
         """Switch `passes`, which is one of this member's `side`, to its adapter."""
         if self.config.lora_rank:
             pretrained.select_adapter(passes.model, None if member == REFERENCE else member)
+
+    def implicit_rewards(self, items: Sequence[Tokens], members: Tensor) -> Tensor:
+        """beta log(policy / reference) of each item under its member's policy, on the CPU: [items] each."""
+        groups = group_indices(members.numpy())
+        requests = [Request([items[at] for at in own], int(members[own[0]])) for own in groups]
+        reference, *policies = (
+            own.sum((1, 2)).cpu() for own in self.read([Request(items, REFERENCE), *requests])
+        )
+        return self.beta * (torch.cat(policies)[np.concatenate(groups).argsort()] - reference)
+
+    def fixed_adapter(self, member: int) -> int:
+        """The LoRA adapter that is this member's policy by itself. The model may then serve nobody else."""
+        return member
 
     @cached_property
     def reference_cache(self) -> StateCache | None:
@@ -163,8 +181,11 @@ class Policy(PackedModel):
         pretrained.save_pretrained(self.model, self.text.tokenizer, folder, adapter)
 
     def _tokens_of(self, request: Request, passes: Passes, pack: Pack, trunk: Tensor | None) -> Tensor:
-        device = self.model.device
         self.select(passes, request.member)
+        return self._tokens(request, passes, pack, trunk)
+
+    def _tokens(self, request: Request, passes: Passes, pack: Pack, trunk: Tensor | None) -> Tensor:
+        device = self.model.device
         read, which = vocabulary.predicting_positions(pack)
         states = passes.top(pack, self.shortcuts, read.to(device), trunk, self.depth)[which.to(device)]
         targets = torch.tensor(to_ids(b"".join(item.response for item in pack.items)), device=device).long()

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from tqdm.auto import tqdm
 
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Prompt
-from hetrlhf.functional.tokens import sample_tokens
+from hetrlhf.functional.tokens import most_likely, sample_tokens
 from hetrlhf.models.policy.decoders import SharedPromptDecoder
 from hetrlhf.models.policy.model import Policy
 from hetrlhf.models.policy.vocabulary import logits_of
@@ -49,13 +50,20 @@ def sample(
     samples: int,
     new_tokens: int,
     seeds: Sequence[Sequence[int]],
-    member: int = 0,
+    member: int | Sequence[int] = 0,
     temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
 ) -> Samples:
-    """Each prompt's random numbers come from its own seed, so its batch or rank does not change them."""
+    """Each prompt's random numbers come from its own seed, so its batch or rank does not change them.
+
+    If the policy `mixes_members`, each prompt may have its own `member`.
+    """
     openings = policy.text.openings(prompts, new_tokens)
-    drawing = _Drawing(policy, member, policy.temperature if temperature is None else temperature, new_tokens)
-    passes, starts = policy.side(member)[1], [opening.prompt for opening in openings]
+    members = torch.tensor(member).expand(len(prompts))
+    temperature = policy.temperature if temperature is None else temperature
+    drawing = _Drawing(policy, members, temperature, new_tokens, top_k, top_p)
+    passes, starts = drawing.side[1], [opening.prompt for opening in openings]
     batches = list(_batches(starts, seeds, samples, new_tokens, *drawing.room(passes, starts, samples)))
     if workers.available(passes) and len(batches) > 1:
         drawn = workers.side_by_side(passes, drawing.draw, batches)
@@ -108,9 +116,20 @@ def _batches(
 @dataclass(frozen=True)
 class _Drawing:
     policy: Policy
-    member: int
+    members: Tensor  # [prompts]
     temperature: float
     new_tokens: int
+    top_k: int | None
+    top_p: float | None
+
+    @cached_property
+    def member(self) -> int | None:
+        """The one member of all the prompts, if there is only one."""
+        return int(self.members[:1].sum()) if len(self.members.unique()) <= 1 else None
+
+    @property
+    def side(self) -> tuple[Any, Passes]:
+        return self.policy.side(self.member or 0)
 
     def room(self, passes: Passes, prompts: list[bytes], samples: int) -> tuple[int, int]:
         """The most rows in a batch, and the most tokens whose keys it stores."""
@@ -128,7 +147,8 @@ class _Drawing:
 
     def draw(self, passes: Passes, batch: _Batch) -> list[bytes]:
         policy, samples, device = self.policy, len(batch.samples), passes.model.device
-        policy.select(passes, self.member)
+        members = self.members[batch.indices]
+        policy.select(passes, members if self.member is None else self.member)
         decoder = self._decoder_kind(batch.prompts)(passes, batch.prompts, samples)
         shape = (batch.samples.stop, self.new_tokens)
         drawn = [np.random.default_rng(seed).random(shape)[batch.samples.start :] for seed in batch.seeds]
@@ -138,10 +158,14 @@ class _Drawing:
         lengths = torch.zeros(len(tokens), dtype=torch.long, device=device)
         rows, going = torch.arange(len(tokens), device=device), torch.ones_like(lengths, dtype=torch.bool)
         states = decoder.start(policy.shortcuts, policy.pass_tokens).repeat_interleave(samples, 0)
+        if self.member is None:
+            policy.select(passes, members.repeat_interleave(samples))
         finite, between_looks = states.isfinite().all(), 1 if device.type == "cpu" else _STEPS_A_LOOK
         for step in range(self.new_tokens):
             finite &= states.isfinite().all()
-            logits = logits_of(policy.side(self.member)[0], passes, states)
+            logits = most_likely(
+                logits_of(self.side[0], passes, states), self.temperature, self.top_k, self.top_p
+            )
             # Until it is noticed, output that is not finite gives token 0, since any other might not exist.
             tokens[rows, step] = sample_tokens(logits, uniforms[rows, step], self.temperature) * finite
             lengths += going
@@ -154,10 +178,13 @@ class _Drawing:
                     break
                 kept = -(-unfinished // _ROWS) * _ROWS
                 rows = rows[(~going[rows]).argsort(stable=True)[:kept].sort().values]
+                if self.member is None:
+                    policy.select(passes, members[rows.cpu() // samples])
             states = decoder.advance(rows, tokens[rows, step])
         return [to_bytes(own[:length]) for own, length in zip(tokens.tolist(), lengths.tolist(), strict=True)]
 
     def _decoder_kind(self, prompts: list[bytes]) -> type:
         window = getattr(self.policy.model.config, "sliding_window", None)
         slides = window and max(map(count, prompts), default=0) + self.new_tokens > window
-        return next(kind for kind in self.policy.decoders if not (slides and kind is SharedPromptDecoder))
+        shares = not slides and self.member is not None  # a prompt's keys depend on its member
+        return next(kind for kind in self.policy.decoders if shares or kind is not SharedPromptDecoder)

@@ -13,7 +13,7 @@ from hetrlhf.errors import InputError
 from hetrlhf.feedback.identity import prompt_keys
 from hetrlhf.feedback.records import TRAIN, Feedback, group_indices
 from hetrlhf.models.config import NO_BACKBONE
-from hetrlhf.models.members import largest_member
+from hetrlhf.models.members import default_member
 from hetrlhf.models.policy import Policy
 from hetrlhf.models.policy.sampling import sample
 from hetrlhf.modules.base import FeedbackModule
@@ -69,8 +69,9 @@ class PolicyModule(FeedbackModule):
         return self.tally.means()
 
     def members_of(self, records: Feedback) -> np.ndarray:
-        """The policy of each record's annotator; the largest cluster's, for a stranger: [records]."""
-        return records.annotator_in(self.policy.annotators, largest_member(self.policy.annotators))
+        """The policy of each record's annotator, or a stranger's: [records]."""
+        known = self.policy.annotators
+        return records.annotator_in(known, default_member(self.policy.members, known))
 
     def predict_step(self, batch: Batch, batch_index: int) -> list[str]:
         """A response to each row's prompt, from its annotator's policy."""

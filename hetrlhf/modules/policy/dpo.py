@@ -29,6 +29,10 @@ class DPO(OfflinePolicy):
             raise InputError(f"model.beta must be positive, not {beta}")
         self.beta = beta
 
+    def load_models(self, checkpoint: dict[str, Any] | None) -> None:
+        super().load_models(checkpoint)
+        self.policy.beta = self.beta
+
     def make_bank(self, feedback: Feedback) -> ReferenceBank:
         return ReferenceBank(self.policy, feedback)
 

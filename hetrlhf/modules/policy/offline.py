@@ -22,6 +22,8 @@ from hetrlhf.training.board import log_means, log_texts, of_policy, reward_metri
 from hetrlhf.training.hyperparameters import configured, require_at_least
 from hetrlhf.training.parts import parts_of_step
 
+_PREVIEWED_PEOPLE = 2
+
 
 @dataclass
 class PreviewConfig:
@@ -106,11 +108,11 @@ class OfflinePolicy(PolicyModule):
         shown = np.unique(feedback.part(VALIDATION if (feedback.split == VALIDATION).any() else TRAIN).prompt)
         prompts = [feedback.prompts[index] for index in shown[: self.preview.prompts]]
         seeds = [[run_seed(), at] for at in range(len(prompts))]
-        for member in range(len(policy.members)):
+        for member in range(len(policy.members))[: _PREVIEWED_PEOPLE if policy.mixes_members else None]:
             samples = sample(policy, prompts, 1, self.new_tokens, seeds, member)
             measured = sample_metrics(samples, log_ratios(policy, samples.items, member))
             metrics = {name: float(values.mean()) for name, values in measured.items()}
-            for model in self.reward_models:
+            for model in self.reward_models[-1:] if self.preview.reward else ():
                 rewards = model.head.anchored_rewards(model.represent_samples(prompts, samples.texts))
                 metrics |= reward_metrics(model, rewards.mean(0))
             log_means(self, "samples", of_policy(policy.members, member, metrics))
