@@ -205,7 +205,7 @@ def main() -> None:
         os.environ["HETRLHF_CACHE"] = str(folder / "cache")
         write_json_lines(folder / "pool.jsonl", options.pool)
         if not (folder / "out").exists():
-            hetrlhf.compare(SIMULATED.rows, out=folder / "out")
+            hetrlhf.compare(SIMULATED.rows, "sentence-transformers/all-MiniLM-L6-v2", folder / "out")
         for name in options.jobs or JOBS:
             (folder / f"{name}.db").unlink(missing_ok=True)
             print(JOBS[name](folder, options), flush=True)

@@ -23,6 +23,7 @@ from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import TEST, TRAIN
 from hetrlhf.feedback.simulate import TRAITS, Simulation, simulate
 
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 PEOPLE, NEWCOMERS, LABELS = 30, 10, 30
 NEW_PROMPTS = [f"Plan a {days}-day trip to {city}." for days, city in ((3, "Hanoi"), (6, "Dublin"))] * 8
 PLANS = {" " + " ".join(parts) for parts in product(*TRAITS[:3])}
@@ -31,7 +32,7 @@ PLANS = {" " + " ".join(parts) for parts in product(*TRAITS[:3])}
 def trained(data: Any, options: Any) -> tuple[Any, Path]:
     """The policy, and the reward run that it follows."""
     if not (reward := options.out / "compared/best").exists():
-        hetrlhf.compare(data, out=reward.parent)
+        hetrlhf.compare(data, ENCODER, reward.parent)
     settings = {"data.path": data, "model.reward.run": reward} | options.settings
     started, folder = time.perf_counter(), tempfile.mkdtemp(dir=options.out)
     hetrlhf.fit("conf/policy/personal.yaml", settings, run_dir=folder)

@@ -38,7 +38,10 @@ CASES = {
     "dpo": ("policy/dpo", _PREVIEW | _CLIPPED),
     "pop_dpo": ("policy/pop_dpo", _PREVIEW | {"model.loss": "sampled"}),
     "cluster_dpo": ("policy/cluster_dpo", _PREVIEW | {"model.backbone.lora_rank": 2}),
-    "personal": ("policy/personal", _PREVIEW | {"trainer.max_epochs": 1, "model.directions": 2}),
+    "personal": (
+        "policy/personal",
+        _PREVIEW | {"trainer.max_epochs": 1, "model.directions": 1, "model.backbone.frozen": 0.75},
+    ),
     "ppo": ("policy/ppo", _ROLLOUT | {"model.reward.alpha": -1.0, "model.reward.anchor_samples": 2}),
 }
 
