@@ -204,11 +204,23 @@ def _csv_rows(
     reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True), first
     try:
         for cells in reader:
+            if reader.line_num + first - start > 1 and _is_several_rows(cells, delimiter):
+                raise csv.Error(
+                    f"it runs on to line {reader.line_num + first - 1}, though each line looks like a row of "
+                    "its own; quote a cell that holds a quotation mark, and double that mark"
+                )
             if any(map(str.strip, cells)):
                 yield start, cells
             start = reader.line_num + first
     except csv.Error as error:
         raise InputError(f"{name}, line {start}: a quoted field is broken: {error}") from None
+
+
+def _is_several_rows(cells: list[str], delimiter: str) -> bool:
+    """Two stray quotes join all the lines between them. In prose, a space follows a comma."""
+    separator = re.compile(f"{re.escape(delimiter)}(?! )")
+    lines = "\0".join(separator.sub("\0", cell) for cell in cells).split("\n")
+    return len(cells) > 2 and all(line.count("\0") == len(cells) - 1 for line in lines if line)
 
 
 def _read_parquet(file: IO[bytes], name: str) -> Iterator[Table]:
