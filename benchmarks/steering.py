@@ -62,9 +62,8 @@ def simulated(options: Any) -> None:
         started = time.perf_counter()
         hetrlhf.generate(policy, rows, max_new_tokens=16)
         own.append(time.perf_counter() - started)
-    print(
-        f"64 prompts for 40 people take {np.median(seconds['many']) / np.median(seconds['one']):.2f}x one's time"
-    )
+    ratio = np.median(seconds["many"]) / np.median(seconds["one"])
+    print(f"64 prompts for 40 people take {ratio:.2f} times as long as for one")
 
 
 def real(options: Any) -> None:

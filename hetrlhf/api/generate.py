@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from hetrlhf.runs.manifest import is_run, require_text_reward
 
 if TYPE_CHECKING:
     from hetrlhf.models.policy import Policy
+    from hetrlhf.models.policy.steerable import SteerablePolicy
     from hetrlhf.models.reward import RewardModel
     from hetrlhf.models.reward.objective import Objective, Rule
 
@@ -86,16 +87,15 @@ def generate(
         )
         feedback = feedback if annotator or member else for_profile(feedback, people)
     trained = about_run(run, "policy") if not isinstance(run, str | Path) or is_run(run) else None
-    mixed = steerable and alpha is not None
+    if steerable and alpha is not None:
+        trained = None  # one policy then serves every row
     judged = None if reward is None else about_run(reward)
     require_text_reward(judged or {}, reward)
-    audience = audience_of(
-        feedback, None if mixed else trained, judged if alpha is None else None, annotator, member
-    )
+    audience = audience_of(feedback, trained, judged if alpha is None else None, annotator, member)
 
     policy = sampling_options.open_policy(run, precision, template_options=template_options)
-    if mixed:
-        policy = policy.compromise(alpha)  # type: ignore[attr-defined]
+    if steerable and alpha is not None:
+        policy = cast("SteerablePolicy", policy).compromise(alpha)
     model, rows = None if reward is None else open_run(reward, precision, cached=False), audience.rows
     objectives = {
         who: model.objective(None if who == ALL_MEMBERS else who, alpha or 0, pessimism)

@@ -47,8 +47,8 @@ class Candidates(TokenBank):
 
     def some(self, records: Feedback) -> tuple[Representation, Tensor]:
         """The responses to a seeded sample of the records' prompts, and each one's prompt [items]."""
-        keys = np.unique(np.column_stack([records.split, records.prompt]), axis=0)
-        keys = [(split, prompt) for split, prompt in np.random.default_rng(0).permutation(keys).tolist()]
+        every = np.unique(np.column_stack([records.split, records.prompt]), axis=0)
+        keys = [(split, prompt) for split, prompt in np.random.default_rng(0).permutation(every).tolist()]
         sizes = np.array([len(self._items[key]) if self._items else self.samples for key in keys])
         keys = keys[: int(np.searchsorted(sizes.cumsum(), _SOME_ITEMS)) + 1]
         offers = zip(keys, self._offers(keys, 0), strict=True)

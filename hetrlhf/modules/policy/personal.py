@@ -128,4 +128,4 @@ def _drawn_gates(steering: Steering, random: np.random.Generator, count: int) ->
     strange = random.random(count) < _STRANGERS
     noise = random.normal(size=(count, len(steering.spread))) * np.where(strange, 1, _JITTER)[:, None]
     moves = torch.nn.functional.pad(torch.from_numpy(noise).float() * steering.spread, (1, 0))
-    return steering.gates[np.where(strange, -1, known)] + moves
+    return steering.gates[np.where(strange, -1, known).tolist()] + moves
