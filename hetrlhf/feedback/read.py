@@ -42,7 +42,7 @@ def read_feedback(
         skip_bad_rows: leave out a rare bad row, and name it. By default this holds unless `responses_only`,
             whose callers answer row by row.
     """
-    features = [name.strip() for name in features.split(",")] if isinstance(features, str) else features
+    features = [*filter(None, map(str.strip, features.split(",")))] if isinstance(features, str) else features
     if isinstance(source, Feedback):
         require_features(source, features or ())
         return source

@@ -76,6 +76,12 @@ def test_a_bad_value_is_named(tmp_path, change, message):
         read_feedback(tmp_path / "a.jsonl", features=["judge", "vector"])
 
 
+@pytest.mark.parametrize("passed", [(True, False), ("TRUE", "false")])
+def test_a_check_that_passed_or_failed_is_a_feature(passed):
+    row = pair("x", "y") | dict(zip(("chosen_compiles", "rejected_compiles"), passed, strict=True))
+    assert read_feedback([row], features="compiles,").features["compiles"].tolist() == [[1], [0]]
+
+
 def test_an_absent_feature_is_named():
     with pytest.raises(InputError, match="the feature 'length' needs a column 'chosen_length'"):
         read_feedback([pair("x", "y")], features=["length"])

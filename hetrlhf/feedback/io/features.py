@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.io import cells
+from hetrlhf.feedback.io import answers, cells
 from hetrlhf.feedback.io.tables import BadRows, Coded, Table, column_name
 
 MAX_FEATURE_SIZE = 100_000
@@ -81,10 +81,19 @@ class Features:
         if (ragged := sizes != size).any():
             row = int(ragged.argmax())
             raise table.error(row, f"'{column}' has {sizes[row]:,} numbers, but '{name}' had {size:,} before")
-        values = vectors.array() if vectors else cells.numbers(table, column, required=True)[:, None]
+        values = vectors.array() if vectors else _numbers(table, column)[:, None]
         if (bad := ~(np.abs(values) <= np.finfo(np.float32).max).all(axis=1)).any():
             raise table.error(int(bad.argmax()), f"'{column}' holds a number that is not finite in float32")
         return values.astype(np.float32)
+
+
+def _numbers(table: Table, column: str) -> np.ndarray:
+    """[rows]. A check that passed or failed is 1 or 0."""
+    if not answers.are_thumbs(table.columns[column]):
+        return cells.numbers(table, column, required=True)
+    values = cells.convert(table, column, answers.thumb).array()
+    table.refuse(np.isnan(values), f"'{column}' is missing")
+    return values
 
 
 def _is_vector(cell: Any) -> bool:
