@@ -209,11 +209,10 @@ def test_questions_go_where_the_doubt_is_and_do_not_repeat_themselves():
     assert worth[0] == pytest.approx(9 / 4 / (1 + 9 * np.pi / 8) * 17.94 / 27.55, rel=1e-3)
 
 
-def test_candidates_stay_within_a_prompt_and_within_the_limit(monkeypatch):
+def test_candidates_stay_within_a_prompt_and_within_the_limit():
     rows = [{"prompt": f"p{index % 2}", "response": str(index)} for index in range(40)]
     assert len(candidate_pairs(read_feedback(rows))) == 2 * 190
-    monkeypatch.setattr("hetrlhf.models.reward.questions.MAX_CANDIDATES", 50)
-    pairs = candidate_pairs(read_feedback(rows))
+    pairs = candidate_pairs(read_feedback(rows), most=50)
     assert 30 < len(pairs) <= 50
     assert (pairs[:, 0] % 2 == pairs[:, 1] % 2).all()
 
