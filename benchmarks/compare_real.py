@@ -12,11 +12,12 @@ import numpy as np
 import torch
 
 import hetrlhf
-from hetrlhf.api.compare import DEFAULT_BACKBONE
+from hetrlhf.api.encoders import default_backbone
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import TEST, TRAIN, Feedback, group_indices
 from hetrlhf.models.backbone import Backbone, BackboneConfig
 from hetrlhf.models.bayesian import fit_bayesian_head
+from hetrlhf.models.config import DEPTHS
 from hetrlhf.models.head import Representation
 from hetrlhf.models.reward import RewardModel
 
@@ -24,14 +25,15 @@ LABELS = (0, 1, 3, 5, 10, 20)
 _FOLDS, _DRAWS = 4, 10
 
 
-def accuracy(files: list[Path], backbone: Backbone, out: Path) -> None:
+def accuracy(files: list[Path], model: str | None, out: Path) -> None:
     """Pooled and then personal accuracy: on the test rows, and in `compare`'s own three settings."""
     print("| data | finding | winner | test rows | known text | new text | new people |")
     table = []
     for path in files:
         name, feedback = path.name.split(".")[0], read_feedback(path)
         training, test = feedback.part(TRAIN).compact(), feedback.part(TEST).compact()
-        results = hetrlhf.compare(training, backbone.config.name, out / name)
+        backbone = _backbone(model, training)
+        results = hetrlhf.compare(training, model, out / name)
         tested = [
             hetrlhf.evaluate(each, test)["accuracy"]
             for each in (_fitted(backbone, training, 0), out / name / "best")
@@ -48,12 +50,13 @@ def _cells(pairs: Iterable[Sequence[float]]) -> str:
     return " | ".join(f"{100 * pooled:.1f}, {100 * personal:.1f}" for pooled, personal in pairs)
 
 
-def newcomers(files: list[Path], backbone: Backbone, out: Path) -> None:
+def newcomers(files: list[Path], model: str | None, out: Path) -> None:
     """Each annotator with enough training rows is held out once, and adapted from random draws of them."""
     print("| data | newcomers | pooled |", " | ".join(map(str, LABELS)), "|")
     for path in (path for path in files if path.name.startswith("polis")):
         feedback, generator = read_feedback(path), np.random.default_rng(0)
         training, test = feedback.part(TRAIN), feedback.part(TEST)
+        backbone = _backbone(model, training)
         eligible = np.intersect1d(
             np.flatnonzero(np.bincount(training.annotator) >= max(LABELS)), test.annotator
         )
@@ -76,6 +79,10 @@ def newcomers(files: list[Path], backbone: Backbone, out: Path) -> None:
         print(f"| {path.name.split('.')[0]} | {len(eligible)} | {cells} |")
 
 
+def _backbone(name: str | None, training: Feedback) -> Backbone:
+    return Backbone(BackboneConfig(name or default_backbone(training), frozen=1, depths=DEPTHS))
+
+
 def _fitted(backbone: Backbone, training: Feedback, rank: int | None = None) -> RewardModel:
     head, names = fit_bayesian_head(backbone.represent(training), training, rank=rank), training.annotators
     if rank == 0:
@@ -95,15 +102,14 @@ def main() -> None:
     parser.add_argument(
         "--data", type=Path, default=Path(__file__).resolve().parents[2] / "shared/data/comparisons"
     )
-    parser.add_argument("--backbone", default=DEFAULT_BACKBONE)
+    parser.add_argument("--backbone", help="by default, compare's own choice for each set")
     parser.add_argument("--out", type=Path, help="keep the reports and runs here")
     arguments = parser.parse_args()
     if not (files := sorted(arguments.data.glob("*.jsonl.gz"))):
         print(f"Skipped: {arguments.data} holds no comparisons.")
         return
     with tempfile.TemporaryDirectory() as scratch:
-        backbone = Backbone(BackboneConfig(arguments.backbone, frozen=1))
-        benchmarks[arguments.benchmark](files, backbone, arguments.out or Path(scratch))
+        benchmarks[arguments.benchmark](files, arguments.backbone, arguments.out or Path(scratch))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import torch
 import transformers
 
 import hetrlhf
+from hetrlhf.api.encoders import QUICK_BACKBONE
 from hetrlhf.feedback.read import read_feedback
 
 CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -71,15 +72,14 @@ def accuracies(train: list[dict[str, Any]], test: list[dict[str, Any]], folder: 
     runs = {}
     for name, backbone, features in (
         ("compare, the checkpoint", CROSS_ENCODER, None),
-        ("compare, a column beside MiniLM", None, "judge"),
+        ("compare, a column beside MiniLM", QUICK_BACKBONE, "judge"),
         ("compare, a column and no backbone", "none", "judge"),
     ):
         hetrlhf.compare(train, backbone, folder / name, features=features)
         runs[name] = folder / name / "best"
-    encoder = "sentence-transformers/all-MiniLM-L6-v2"
     for name, settings in {
         "fit, the checkpoint": {"model.backbone.name": CROSS_ENCODER},
-        "fit, a column beside MiniLM": {"model.backbone.name": encoder, "data.features": ["judge"]},
+        "fit, a column beside MiniLM": {"model.backbone.name": QUICK_BACKBONE, "data.features": ["judge"]},
         "fit, the checkpoint frozen, without its head": {"model.backbone.name": CROSS_ENCODER}
         | {"model.backbone.frozen": 1, "model.backbone.keep_head": False},
     }.items():

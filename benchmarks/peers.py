@@ -16,7 +16,7 @@ import torch
 
 from hetrlhf.analysis import study, validation
 from hetrlhf.analysis.candidates import Extras
-from hetrlhf.api.compare import DEFAULT_BACKBONE
+from hetrlhf.api.encoders import QUICK_BACKBONE
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import TEST, TRAIN, Feedback
 from hetrlhf.feedback.splits import folds, usual_unit
@@ -129,7 +129,7 @@ def main() -> None:
     parser.add_argument("--held_out", type=int, default=500, help="`folds` stops at so many comparisons")
     arguments = parser.parse_args()
     validation.ENOUGH_TO_MEASURE = arguments.held_out
-    backbone = Backbone(BackboneConfig(DEFAULT_BACKBONE, frozen=1))
+    backbone = Backbone(BackboneConfig(QUICK_BACKBONE, frozen=1))
     for path in (
         path for part in arguments.sets for path in sorted(arguments.data.glob(f"*{part}*.jsonl.gz"))
     ):

@@ -127,10 +127,12 @@ def test_a_resumed_run_ends_as_on_the_cpu(inputs, tmp_path, case):
     cases.assert_same_run(tmp_path / "gpu", tmp_path / "cpu", 1e-2)
 
 
-@pytest.mark.parametrize("start", ["classifier", "none"])
-def test_a_fit_from_existing_scores_ends_as_on_the_cpu(inputs, tmp_path, start):
+@pytest.mark.parametrize("start", ["classifier", "none", "ratings"])
+def test_a_fit_from_scores_or_ratings_ends_as_on_the_cpu(inputs, tmp_path, start):
     settings = {"data.path": inputs / "people.jsonl", "data.features": ["size"], "trainer.max_steps": 2}
-    if start == "none":
+    if start == "ratings":
+        settings = {"data.path": inputs / "ratings.jsonl", "data.axes": ["length"], "trainer.max_steps": 2}
+    elif start == "none":
         settings |= {"model.backbone.name": start, "model.backbone.frozen": 1}
     else:
         settings |= {"model.backbone.name": inputs / start}

@@ -1,6 +1,6 @@
 """How often `compare`'s finding is wrong, where the truth is known or the data is the same.
 
-python benchmarks/verdicts {one_taste,camps,shuffled,seeds,minority} [--data FOLDER] [--first N] [--count N]
+python benchmarks/verdicts NAME [--data FOLDER] [--first N] [--count N]
 """
 
 import argparse
@@ -11,22 +11,23 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from worlds import LANGUAGES, OneTaste, camps
+from worlds import LANGUAGES, OneTaste, camps, rated_camps
 
 from hetrlhf.analysis.verdict import examine
-from hetrlhf.api.compare import default_backbone
+from hetrlhf.api.encoders import QUICK_BACKBONE, STRONG_BACKBONE, default_backbone
 from hetrlhf.api.training_rows import read_preferences
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import TEST, Feedback, group_indices
 from hetrlhf.models.backbone import Backbone, BackboneConfig
+from hetrlhf.models.config import DEPTHS
 
 Case = tuple[str, Feedback, int]  # a row of the results, a table, and compare's seed
 _PAIRS_A_PERSON = 40
 
 
-def one_taste(seeds: range, _data: Path) -> Iterator[Case]:
+def one_taste(seeds: range, _data: Path, kinds: tuple[str, ...] = OneTaste.KINDS) -> Iterator[Case]:
     for seed in seeds:
-        for at, kind in enumerate(OneTaste.KINDS):
+        for at, kind in enumerate(kinds):
             world = OneTaste(100 * seed + at, many_prompts=seed % 2 == 1, uneven=seed % 4 > 1)
             yield kind, read_preferences(getattr(world, kind)(), None, "compare"), seed
 
@@ -37,6 +38,12 @@ def two_camps(seeds: range, _data: Path) -> Iterator[Case]:
             for by in ("response", "prompt"):
                 yield f"{language}, by {by}", read_feedback(camps(seed, language, by == "prompt")), seed
         yield "2 dissenters in 40", read_feedback(camps(seed, "English", False, 40, 2)), seed
+
+
+def camps_of_raters(seeds: range, _data: Path) -> Iterator[Case]:
+    for seed in seeds:
+        for name, lone in (("two responses a prompt", False), ("one response a prompt", True)):
+            yield name, read_feedback(rated_camps(seed, lone)), seed
 
 
 def shuffled(seeds: range, data: Path) -> Iterator[Case]:
@@ -114,13 +121,16 @@ def _as_pairs(ratings: Feedback, generator: np.random.Generator) -> Feedback:
 
 
 @functools.cache
-def _encoder(name: str) -> Backbone:
-    return Backbone(BackboneConfig(name, frozen=1))
+def _encoder(name: str, quick: bool) -> Backbone:
+    name = QUICK_BACKBONE if quick and name == STRONG_BACKBONE else name
+    return Backbone(BackboneConfig(name, frozen=1, depths=1 if quick else DEPTHS))
 
 
 def main() -> None:
     benchmarks = {
         "one_taste": (one_taste, 25),
+        "raters": (functools.partial(one_taste, kinds=OneTaste.RATINGS), 12),
+        "rated_camps": (camps_of_raters, 5),
         "camps": (two_camps, 10),
         "shuffled": (shuffled, 2),
         "seeds": (same_data, 5),
@@ -131,12 +141,13 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path(__file__).resolve().parents[3] / "shared/data")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, help="of seeds")
+    parser.add_argument("--quick", action="store_true", help="read only a MiniLM's top layer")
     arguments = parser.parse_args()
     cases, count = benchmarks[arguments.benchmark]
     seeds = range(arguments.first, arguments.first + (arguments.count or count))
     found: dict[str, Counter[str]] = defaultdict(Counter)
     for name, table, seed in cases(seeds, arguments.data):
-        representation = _encoder(default_backbone(table)).represent(table, lambda _: None)
+        representation = _encoder(default_backbone(table), arguments.quick).represent(table, lambda _: None)
         # The other models fill compare's table, and play no part in its finding.
         verdict, _ = examine(representation, table.pairs(), seed, models=("noise",))
         found[name][verdict.finding] += 1

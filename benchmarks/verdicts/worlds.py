@@ -50,6 +50,8 @@ class OneTaste:
     """Everyone has the same reward. Each method in KINDS writes a table in which that is easy to miss."""
 
     KINDS = ("choices", "stars", "votes", "rankings", "ranked_votes", "exported_twice", "topics", "sides")
+    RATINGS = ("star_ratings", "sliders", "thumbs", "lone_ratings")
+    """Their raters differ in offset, in use of the scale and, if `uneven`, in noise."""
 
     def __init__(self, seed: int, many_prompts: bool, uneven: bool) -> None:
         self.random, self.many = random.Random(seed), many_prompts
@@ -79,6 +81,19 @@ class OneTaste:
             for prompt, who, seen in self._sittings()
             for text, value in seen.items()
         ]
+
+    def star_ratings(self) -> list[Row]:
+        return self._as_ratings(lambda seen: min(5, max(1, round(3 + seen / 1.5))))
+
+    def sliders(self) -> list[Row]:
+        return self._as_ratings(lambda seen: min(100, max(0, 60 + 10 * seen)))
+
+    def thumbs(self) -> list[Row]:
+        return self._as_ratings(lambda seen: int(seen > -0.5))
+
+    def lone_ratings(self) -> list[Row]:
+        """Each prompt has one response."""
+        return [row | {"prompt": f"Judge this: {row['response']}"} for row in self.star_ratings()]
 
     def exported_twice(self) -> list[Row]:
         changes: list[Callable[[str], Any]] = [
@@ -139,6 +154,15 @@ class OneTaste:
                     {text: self.reliability[who] * worth[text] + self.random.gauss(0, 1.2) for text in texts},
                 )
 
+    def _as_ratings(self, scale: Callable[[float], float]) -> list[Row]:
+        habits = [(self.random.gauss(0, 1), self.random.lognormvariate(0, 0.5)) for _ in self.reliability]
+        return [
+            {"prompt": prompt, "response": text, "annotator": f"p{who}"}
+            | {"rating": scale(habits[who][0] + habits[who][1] * value)}
+            for prompt, who, seen in self._sittings()
+            for text, value in seen.items()
+        ]
+
     def _as_pairs(self, scale: Callable[[float], float]) -> list[Row]:
         return [
             self._row(prompt, first, second, who, scale(seen[first]) > scale(seen[second]))
@@ -154,6 +178,19 @@ class OneTaste:
     def _row(prompt: Any, first: str, second: str, who: int, first_wins: bool) -> Row:
         chosen, rejected = (first, second) if first_wins else (second, first)
         return {"prompt": prompt, "chosen": chosen, "rejected": rejected, "annotator": f"p{who}"}
+
+
+def rated_camps(seed: int, lone: bool, people: int = 20) -> list[Row]:
+    """Stars for tea and wine, 30 each. The camps are 1.5 stars apart, and offsets are as large."""
+    draw, (leads, *drinks), rows = random.Random(seed), _DRINKS["English"], []
+    habits = [(draw.gauss(3, 0.7), draw.lognormvariate(0, 0.3)) for _ in range(people)]
+    for at in range(30 * people):
+        (offset, scale), drink = habits[who := at // 30], draw.randrange(2)
+        stars = offset + scale * draw.gauss(0.75 if drink == who % 2 else -0.75, 0.7)
+        texts = {"prompt": f"What should I drink? {at if lone else at // 2}"}
+        texts["response"] = draw.choice(leads) + drinks[drink]
+        rows.append(texts | {"annotator": f"p{who}", "rating": min(5, max(1, round(stars)))})
+    return rows
 
 
 def camps(seed: int, language: str, by_prompt: bool, people: int = 20, dissenters: int = 10) -> list[Row]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from hetrlhf.errors import InputError
+from hetrlhf.feedback.ratings import compared
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models import peers
 from hetrlhf.models.bayesian import BayesianHead
@@ -58,7 +59,8 @@ class Extras:
         return made.replaced(likelihood=copy.deepcopy(self.likelihood)) if self.likelihood else made
 
     def fitted(self, name: str, representation: Representation, feedback: Feedback, seed: int) -> Head:
-        """One of `heads`, with a member for each annotator."""
+        """One of `heads`, with a member for each annotator. Of ratings it gets the pairs."""
+        feedback = compared(feedback)
         members = max(len(feedback.annotators), 1)
         with seeded(seed), torch.enable_grad():
             head = self.made(self.heads[name], representation.features.shape[1], members)
@@ -72,7 +74,7 @@ class Extras:
             return (length_only if model == "length" else independent)(
                 training, self.likelihood or Likelihood()
             )
-        member = training.pairs.member * (model != "pooled")
+        member = training.records.member * (model != "pooled")
         if model == "shuffled":
             member = member[torch.randperm(len(member), generator=torch.Generator().manual_seed(seed))]
         head = partial(BayesianHead, rank=0 if model in ("pooled", "noise") else None, steps=steps)

@@ -84,7 +84,7 @@ def sides_follow_text(representation: Representation, pairs: Feedback) -> float:
 
 def read_alike(representation: Representation, pairs: Feedback) -> float:
     """The share of comparisons whose two responses the backbone cannot tell apart."""
-    if not representation.layout.hidden:  # scores on a short scale are often equal
+    if not representation.layout.hidden or not len(pairs):  # scores on a short scale are often equal
         return 0.0
     first, second = representation.features[pairs.items[:: len(pairs) // _SAMPLED_PAIRS + 1].T]
     return float(((first - second).norm(dim=1) <= 1e-4 * first.norm(dim=1)).float().mean())

@@ -11,9 +11,11 @@ from torch import Tensor
 from hetrlhf.analysis import people
 from hetrlhf.analysis.attributes import Attributes, make_up
 from hetrlhf.analysis.diagnostics import diagnose
+from hetrlhf.analysis.raters import rater_habits
 from hetrlhf.analysis.scores import followed_scores
 from hetrlhf.analysis.study import Study
 from hetrlhf.analysis.validation import HeldOut
+from hetrlhf.feedback.ratings import compared
 from hetrlhf.feedback.records import Feedback
 
 _TEXTS, _PAIRS, _PEOPLE = 5, 6, 10
@@ -22,10 +24,12 @@ _TEXTS, _PAIRS, _PEOPLE = 5, 6, 10
 @torch.no_grad()
 def findings(study: Study, attributes: Attributes | None = None) -> dict[str, Any]:
     """As JSON values. A part that the data cannot support is absent."""
-    held = study.held
+    held, pairs = study.held, compared(study.feedback)
     found: dict[str, Any] = {}
+    if study.shared and study.shared.raters:
+        found |= rater_habits(study.shared, study.representation, study.feedback)
     if len(held.pairs):
-        models = dict.fromkeys(("pooled", study.verdict.best))
+        models = [name for name in ("pooled", study.verdict.best) if study.key(name) in held.predictions]
         found["calibration"] = {name: held.metric(study.key(name)).calibration() for name in models}
     if study.verdict.p is not None:
         leaning, left = study.verdict.leaning, people.left_share(held)
@@ -37,19 +41,21 @@ def findings(study: Study, attributes: Attributes | None = None) -> dict[str, An
             "look_random": _described(held, (at for at in people.look_random(held) if at not in leaning)),
         }
     clustered = study.clustering.cluster.numpy() if study.clustering else None
-    if scores := followed_scores(study.representation, study.feedback, clustered):
+    if scores := followed_scores(study.representation, pairs, clustered):
         found["scores"] = scores
     if study.shared and study.clustering:
         head, cluster = study.clustering.head, study.clustering.cluster
-        clusters = head.all_members(study.representation), head.shares, study.feedback
-        measured = asdict(diagnose(study.shared, study.representation, study.feedback))
-        measured["welfare"] = [point | {"alpha": f"{point['alpha']:g}"} for point in measured["welfare"]]
+        clusters = head.all_members(study.representation), head.shares, pairs
         found |= {
             "cluster_sizes": cluster.bincount().tolist(),
             "cluster_texts": favourite_texts(*clusters),
             "divisive": divisive_pairs(*clusters),
-            "diagnostics": measured,
         }
+        # These are about choosing among a prompt's responses, and a rated prompt may have only one.
+        if len(choices := pairs.select(np.equal(*pairs.item_prompt[pairs.items].T))) * 2 > len(pairs):
+            measured = asdict(diagnose(study.shared, study.representation, choices))
+            welfare = [point | {"alpha": f"{point['alpha']:g}"} for point in measured["welfare"]]
+            found["diagnostics"] = measured | {"welfare": welfare}
         if attributes:
             found["cluster_attributes"] = make_up(attributes, cluster.tolist())
     return found
@@ -58,7 +64,8 @@ def findings(study: Study, attributes: Attributes | None = None) -> dict[str, An
 def favourite_texts(rewards: Tensor, shares: Tensor, feedback: Feedback) -> list[list[dict[str, Any]]]:
     """For each cluster, the texts that it rates furthest above everyone else's rating, within a prompt."""
     prompt = torch.from_numpy(feedback.item_prompt)
-    sums = rewards.new_zeros(len(feedback.prompts), len(shares)).index_add_(0, prompt, rewards)
+    prompt = (prompt + 1) * (prompt.bincount()[prompt] > 1)  # lone responses are set against each other
+    sums = rewards.new_zeros(int(prompt.max()) + 1, len(shares)).index_add_(0, prompt, rewards)
     rewards = rewards - (sums / prompt.bincount()[:, None])[prompt]
     others = ((rewards @ shares)[:, None] - rewards * shares) / (1 - shares)
     favourites = []
@@ -84,6 +91,8 @@ def divisive_pairs(rewards: Tensor, shares: Tensor, feedback: Feedback) -> list[
         if len(found) < _PAIRS and not shown & {a, b}:
             shown |= {a, b}
             texts = {"prompt": _prompt(feedback, int(pairs[at, 0])), "response_a": a, "response_b": b}
+            if (other := _prompt(feedback, int(pairs[at, 1]))) != texts["prompt"]:
+                texts["prompt_b"] = other
             found.append(texts | {"prefer_a": chances[at].tolist()})
     return found
 

@@ -28,7 +28,7 @@ _PAIRS_AN_ITEM = 6  # an item's products with its features cost a step as much a
 
 @dataclass(frozen=True)
 class Study:
-    """Heads are fitted to all of `feedback`, in which every annotator has a comparison."""
+    """Heads are fitted to all of `feedback`, in which every annotator has a record."""
 
     representation: Representation
     feedback: Feedback
@@ -57,6 +57,7 @@ class Study:
     def results(self) -> dict[str, Any]:
         """The numbers and the verdict, as JSON values."""
         held, names = self.held, self.feedback.annotators
+        rated = {"rated": self.feedback.axes[0]} if held.ratings else {}
         by_count = {count: clustered_name(count) for count in range(2, MAX_CLUSTERS + 1)}
         return {
             "heterogeneous": self.verdict.finding == "disagree",
@@ -88,12 +89,14 @@ class Study:
                 if name in held.predictions
             },
             "annotator_clusters": self.clusters_by_name(),
-        }
+        } | rated
 
     def _summary(self, model: str) -> dict[str, Any]:
         held, key = self.held, self.key(model)
         gains = {} if model == "pooled" else _gains(held, key, "pooled")
-        return held.metric(key).compute() | {f"{name}_gain": gain for name, gain in gains.items()}
+        explained = held.ratings.r_squared() if held.ratings else {}
+        fit = {"r_squared": explained[key]} if key in explained else {}
+        return held.metric(key).compute() | fit | {f"{name}_gain": gain for name, gain in gains.items()}
 
 
 def _accuracies(held: HeldOut, also: Iterable[str]) -> dict[str, Any]:
@@ -105,6 +108,8 @@ def _accuracies(held: HeldOut, also: Iterable[str]) -> dict[str, Any]:
             "personal": float(held.correct("shared").mean()),
             "gain": _gains(held, "shared", "pooled")["accuracy"],
         }
+    if held.ratings:
+        found |= {"ratings": len(held.ratings.given), "r_squared": held.ratings.r_squared()}
     return found | ({"models": measured(held, also)} if also else {})
 
 
@@ -147,7 +152,7 @@ def in_settings(
 
     known = by_unit.get("judgment") if done else validated("judgment")
     found = {
-        "known_text": known and known.select(known.known),
+        "known_text": known and known.of_known_text(),
         "new_text": validated("prompt" if usual_unit(pairs) == "prompt" else "response"),
         "new_people": validated("annotator") if len(pairs.annotators) > 2 else None,
     }
@@ -170,13 +175,18 @@ def run_study(
     settings = in_settings(representation, pairs, seed, extras, validations)
     studied = (representation, feedback, validations[0], settings, tuple(extras.heads))
     training = Training(representation, feedback)
-    work = len(training.pairs) + _PAIRS_AN_ITEM * len(training.features)
+    work = len(training.records) + _PAIRS_AN_ITEM * len(training.features)
     steps = min(max(_FINAL_WORK // work, _FINAL_STEPS[0]), _FINAL_STEPS[1])
     fitted = partial(extras.bayesian, training, steps=steps, seed=seed)
+    if training.raters and training.annotators > 1:  # no other has each person's own use of the scale
+        verdict = replace(verdict, best="shared")
     if verdict.best == "pooled":
         return Study(*studied, verdict, fitted("pooled"))
     shared = fitted("shared")
     clustering = clusters_of(shared, training, verdict.clusters) if verdict.clusters > 1 else None
+    if clustering:  # someone whose ratings imply no pair joins the nearest cluster
+        nearest = torch.cdist(shared.means[:-1], clustering.head.table[:-1]).argmin(1)
+        clustering = replace(clustering, history=clustering.history.where(clustering.history >= 0, nearest))
     best: Head = shared
     if verdict.best != "shared":
         best = clustering.head if clustering and verdict.best == "clustered" else fitted(verdict.best)

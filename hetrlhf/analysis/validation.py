@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Self
 
@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from hetrlhf.analysis.candidates import MODELS, NO_EXTRAS, Extras
 from hetrlhf.analysis.design import Design
 from hetrlhf.feedback.identity import judgments, text_numbers
+from hetrlhf.feedback.ratings import as_comparisons, paired
 from hetrlhf.feedback.records import ANONYMOUS, Feedback, group_indices
 from hetrlhf.feedback.splits import Unit, folds
 from hetrlhf.metrics.comparisons import ComparisonMetrics, correctness, log_losses
@@ -31,12 +32,33 @@ NEWCOMER_LABELS = 5
 PEERS = "peers"
 """Not a model: the shared model's prediction under the weights of the annotator's peers, or NaN."""
 ENOUGH_TO_TEST, ENOUGH_TO_MEASURE = 15_000, 3_000
+RATING_MODELS = ("pooled", "noise", "shared")
 _FOLD_STEPS, _CLUSTER_ROUNDS = 400, 4
 
 
 @dataclass(frozen=True)
+class HeldRatings:
+    """The held-out ratings of all folds, end to end."""
+
+    given: np.ndarray  # [ratings]
+    expected: dict[str, np.ndarray]  # by model, [ratings]
+    known: np.ndarray  # [ratings], whether the text was rated in training
+
+    def select(self, at: np.ndarray) -> Self:
+        return type(self)(
+            self.given[at], {name: own[at] for name, own in self.expected.items()}, self.known[at]
+        )
+
+    def r_squared(self) -> dict[str, float]:
+        """By model; nothing if the ratings do not vary."""
+        variance = self.given.var() if len(self.given) else 0
+        errors = {name: np.square(own - self.given).mean() for name, own in self.expected.items() if variance}
+        return {name: float(1 - error / variance) for name, error in errors.items()}
+
+
+@dataclass(frozen=True)
 class HeldOut:
-    """The held-out comparisons of all folds, end to end."""
+    """The held-out comparisons of all folds, end to end. Ratings imply them within a fold."""
 
     pairs: Feedback
     predictions: dict[str, np.ndarray]  # by model, [pairs]: the chance that the first item wins
@@ -44,12 +66,18 @@ class HeldOut:
     known: np.ndarray  # [pairs], whether both texts had
     unit: Unit
     folds: int
+    ratings: HeldRatings | None = None
 
     def select(self, at: np.ndarray) -> Self:
+        """Some of the pairs, and no ratings."""
         predictions = {name: chances[at] for name, chances in self.predictions.items()}
         return type(self)(
             self.pairs.select(at), predictions, self.familiar[at], self.known[at], self.unit, self.folds
         )
+
+    def of_known_text(self) -> Self:
+        ratings = self.ratings and self.ratings.select(self.ratings.known)
+        return replace(self.select(self.known), ratings=ratings)
 
     @cached_property
     def weight(self) -> np.ndarray:
@@ -88,7 +116,7 @@ def clustered_name(count: int) -> str:
 @torch.no_grad()
 def cross_validate(
     representation: Representation,
-    pairs: Feedback,
+    records: Feedback,
     unit: Unit,
     seed: int = 0,
     models: tuple[str, ...] = MODELS,
@@ -96,46 +124,67 @@ def cross_validate(
     effort: int = 1,
     extras: Extras = NO_EXTRAS,
 ) -> HeldOut:
-    """Fit `models` on each fold of the comparisons. Large data stops early, once enough is held out.
+    """Fit `models` on each fold of comparisons or ratings. Large data stops early, once enough is held out.
 
     With a `design`, the predictions can be tested for disagreement. Held-out annotators are adapted to
-    from NEWCOMER_LABELS of their comparisons, and measured on those that share no judgment with these.
+    from NEWCOMER_LABELS of their records, and measured on those that share no judgment with these.
     `effort` multiplies the length of the sampler's chains.
     """
     found: dict[str, list[np.ndarray]] = defaultdict(list)
-    indices, familiar, known = [np.zeros(0, int)], [np.zeros(0, bool)], [np.zeros(0, bool)]
-    text, masks = text_numbers(pairs), folds(pairs, FOLDS, seed, unit)
+    expected: dict[str, list[np.ndarray]] = defaultdict(list)
+    rated = records.kind == "ratings"
+    indices, familiar, known = [np.zeros((0, 1 + rated), int)], [np.zeros(0, bool)], [np.zeros(0, bool)]
+    ratings = [(np.zeros(0), np.zeros(0, bool))]
+    text, masks = text_numbers(records), folds(records, FOLDS, seed, unit)
+
+    def pairs_of(places: np.ndarray) -> Feedback:
+        return as_comparisons(records, places) if rated else records.select(places[:, 0])
+
     for train, held in tqdm(masks, f"Holding out each {unit}", FOLDS, False, unit="fold", disable=None):
         at, given = np.flatnonzero(held), None
         if unit == "annotator":
-            given, at = _first_labels(pairs, at, seed)
+            given, at = _first_labels(records, at, seed)
         if not train.any() or not len(at):
             continue
-        trained, tested = pairs.select(train), pairs.select(at)
-        used, items = torch.from_numpy(tested.items).unique(return_inverse=True)
+        trained, theirs = records.select(train), records.select(at)
+        tested = pairs_of(places := at[paired(theirs)] if rated else at[:, None])
+        used, judged = torch.from_numpy(theirs.items).unique(return_inverse=True)
+        items = torch.searchsorted(used, torch.from_numpy(tested.items))
         texts, annotator = representation[used], torch.from_numpy(tested.annotator)
         fitted = _fitted(representation, trained, models, extras, seed + len(indices) - 1, effort)
         for name, head, lookup in fitted:
             if name in ("shared", *extras.heads) and given is not None:
-                people, theirs = np.unique(given.annotator), representation[given.mentioned_items()]
+                people, shown = np.unique(given.annotator), representation[given.mentioned_items()]
                 lookup = lookup.index_copy(
                     0, torch.from_numpy(people), head.count + torch.arange(len(people))
                 )
-                head = head.add_members(theirs, given.compact(), head.prior())
+                head = head.add_members(shown, given.compact(), head.prior())
             found[name].append(head.win_probability(texts, items, lookup[annotator]).double().numpy())
+            if rated and name in RATING_MODELS:
+                own = head.expected_ratings(texts, judged[:, 0], lookup[theirs.annotator])
+                expected[name].append(own[:, 0].numpy())
             if name == "shared" and design:
                 table = design.peer_weights(head.weights()[:POPULATION], tested, trained)
                 scores = head.scorer(texts).scores(table, items, torch.arange(len(table))[:, None])
                 found[PEERS].append(head.likelihood.log_odds(-scores.diff()[:, 0]).sigmoid().double().numpy())
-        indices.append(at)
+        indices.append(places)
+        if rated:
+            ratings.append((theirs.values[:, 0], np.isin(text[theirs.items[:, 0]], text[trained.items])))
         familiar.append(np.isin(tested.annotator, np.setdiff1d(trained.annotator, ANONYMOUS)))
         known.append(np.isin(text[tested.items], text[trained.items]).sum(axis=1) == 2)
         if sum(map(len, indices)) >= (ENOUGH_TO_TEST if design else ENOUGH_TO_MEASURE):
             break
     count = len(indices) - 1
-    predictions = {name: np.concatenate(parts) for name, parts in found.items() if len(parts) == count}
-    at, *flags = map(np.concatenate, (indices, familiar, known))
-    return HeldOut(pairs.select(at), predictions, flags[0], flags[1], unit, count)
+    at, flags = np.concatenate(indices), [np.concatenate(own) for own in (familiar, known)]
+
+    def joined(by_model: dict[str, list[np.ndarray]]) -> dict[str, np.ndarray]:
+        return {name: np.concatenate(parts) for name, parts in by_model.items() if len(parts) == count}
+
+    values, seen = map(np.concatenate, zip(*ratings, strict=True))
+    held_ratings = HeldRatings(values, joined(expected), seen) if rated else None
+    return HeldOut(
+        pairs_of(at), joined(found) if len(at) else {}, flags[0], flags[1], unit, count, held_ratings
+    )
 
 
 def _fitted(
@@ -150,6 +199,8 @@ def _fitted(
     training, present = Training(representation, trained), np.setdiff1d(trained.annotator, ANONYMOUS)
     fitted = partial(extras.bayesian, training, steps=effort * _FOLD_STEPS, seed=seed)
     each = torch.tensor([*range(len(trained.annotators)), POPULATION])
+    if not len(training.pairs):  # ratings may imply none
+        models, extras = tuple(name for name in models if name in RATING_MODELS), replace(extras, heads={})
     for name in ("length", "pooled") if "length" in models else ("pooled",):
         yield name, fitted(name), 0 * each
     if (column := representation.layout.existing_column) is not None:
@@ -167,7 +218,8 @@ def _fitted(
     yield "shared", (shared := fitted("shared")), each
     for name in (name for name in ("noise", "independent", "shuffled") if name in models):
         yield name, fitted(name), each
-    for count in range(2, min(MAX_CLUSTERS, len(present)) + 1) if "clustered" in models else ():
+    choosers = len(np.intersect1d(training.pairs.member, present))
+    for count in range(2, min(MAX_CLUSTERS, choosers) + 1) if "clustered" in models else ():
         found = clusters_of(shared, training, count)
         yield clustered_name(count), found.head, torch.cat([found.cluster, each[-1:]])
 

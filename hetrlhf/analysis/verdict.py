@@ -15,6 +15,7 @@ from hetrlhf.analysis.reversals import expected_score
 from hetrlhf.analysis.significance import gain_over_judgments
 from hetrlhf.analysis.validation import MAX_CLUSTERS, PEERS, HeldOut, clustered_name, cross_validate
 from hetrlhf.feedback.identity import judgments, text_numbers
+from hetrlhf.feedback.ratings import compared
 from hetrlhf.feedback.records import ANONYMOUS, Feedback
 from hetrlhf.feedback.splits import usual_unit
 from hetrlhf.models.pairs import Pairs
@@ -60,7 +61,7 @@ def examine(
     unknown_tokens: float = 0.0,
     extras: Extras = NO_EXTRAS,
 ) -> tuple[Verdict, list[HeldOut]]:
-    """The verdict on comparisons, and the validations that it rests on, the usual one first.
+    """The verdict on comparisons or ratings, and the validations that it rests on, the usual one first.
 
     `unknown_tokens` is the share of the responses' tokens that the backbone does not know.
     """
@@ -102,7 +103,7 @@ def _decided(
         return _with_clusters(found, evidence.clearest)
 
     # No disagreement was shown. That is news only if there is no hint of any, and it would have shown.
-    if max(unknown_share, read_alike(representation, pairs)) > _MOST_UNREADABLE:
+    if max(unknown_share, read_alike(representation, compared(pairs))) > _MOST_UNREADABLE:
         return replace(verdict, doubt="unreadable")
     if evidence.confounded:
         return replace(verdict, doubt="prompts")

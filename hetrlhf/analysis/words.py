@@ -52,6 +52,13 @@ _CANNOT_TELL = {
         f"Nothing shows disagreement, but {_WORTH_FINDING} could have gone unnoticed.",
     ],
 }
+HABITS = {
+    "harsh": "Harsher than the rest",
+    "lenient": "More lenient",
+    "narrow": "Using little of the scale",
+    "wide": "Using much more of the scale",
+    "noisy": "Noisier",
+}
 _SETTINGS = {
     "known_text": "On texts seen in training",
     "new_text": "On new text",
@@ -85,13 +92,17 @@ def about_finding(results: dict[str, Any]) -> list[str]:
         lead = "Most clearly opposed to the majority" if finding == "disagree" else "Possibly a minority"
         sentences.append(f"{lead}: {_names(minority)}.")
     if more := results["more_labels"]:
-        sentences.append(f"About {more:,} more comparisons from the same people should settle it.")
+        labels = "ratings" if "rated" in results else "comparisons"
+        sentences.append(f"About {more:,} more {labels} from the same people should settle it.")
     elif results["unclear_because"] == "few_labels":
         sentences.append(f"Even {MOST_TIMES} times as many from each person might not settle it.")
     if leaners := results.get("side_leaners"):
         sentences.append(f"Leaning to one side, whatever is shown there: {_names(leaners)}.")
     if finding == "noisy" and random:
         sentences.append(f"Answering as if at random: {_names(random)}.")
+    if habits := results.get("habits"):
+        sentences.append("Some raters use the scale in their own way, which does not count as disagreement.")
+        sentences += [f"{HABITS[name]}: {_listed(ids)}." for name, ids in habits.items()]
     return sentences
 
 
@@ -138,6 +149,10 @@ def _about_accuracy(accuracy: dict[str, Any]) -> list[str]:
             )
         if own and EXISTING in own:
             sentences[-1] += f" The existing reward predicts {own[EXISTING]:.1%}."
+        if own and (explained := own.get("r_squared")):
+            sentences[-1] += (
+                f" R squared of the ratings is {explained.get('shared', explained['pooled']):.1%}."
+            )
     if sentences and not accuracy["new_text"]:
         sentences.append(
             "The table has too few texts to measure accuracy on new text, which may be far lower."
@@ -146,6 +161,10 @@ def _about_accuracy(accuracy: dict[str, Any]) -> list[str]:
 
 
 def _names(people: list[dict[str, Any]]) -> str:
-    ids = (row["annotator"][:40] for row in people[:_MOST_NAMES])
+    return _listed([row["annotator"] for row in people])
+
+
+def _listed(people: list[str]) -> str:
+    ids = (name[:40] for name in people[:_MOST_NAMES])
     names = ", ".join(name if name.isprintable() else repr(name) for name in ids)
     return names + (f" and {len(people) - _MOST_NAMES:,} more" if len(people) > _MOST_NAMES else "")

@@ -5,13 +5,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hetrlhf.api.opening import Precision, Run, open_run, require_findable_annotators, require_preferences
+from hetrlhf.api.opening import (
+    Precision,
+    Run,
+    on_its_scale,
+    open_run,
+    require_findable_annotators,
+    require_preferences,
+)
 from hetrlhf.api.profile import for_profile, read_profiles, with_profiles
 from hetrlhf.api.profile import profile as profile_of
 from hetrlhf.api.steered import following, reward_run
 from hetrlhf.api.training_rows import read_preferences, without
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.sources import Source
+from hetrlhf.feedback.rankings import implied_rankings
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import ANONYMOUS, TEST
 from hetrlhf.files import atomic, require_unused, require_writable
@@ -49,8 +57,9 @@ def adapt(
         feedback = read_preferences(feedback, None, "adapt")
     else:  # they stay ratings, to be set beside those of other sittings
         feedback = without(feedback, feedback.split == TEST, "are test rows, which never train")
-        if known.isdisjoint(feedback.annotators):
-            read_preferences(feedback, None, "adapt")
+        feedback = on_its_scale(about, feedback)
+        if known.isdisjoint(feedback.annotators) and not about.get("rated"):
+            implied_rankings(feedback)
     names = {*feedback.annotators, *(each.annotator for each in earlier)}
     if profile is not None and len(names) > 1:
         raise InputError(f"{profile} is for one person, and these labels make {len(names):,}")

@@ -1,21 +1,20 @@
 """`hetrlhf.compare`."""
 
 import logging
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hetrlhf.analysis.attributes import read_attributes
+from hetrlhf.api.encoders import default_backbone, frozen_backbone, sampled
 from hetrlhf.api.opening import Precision
 from hetrlhf.api.training_rows import read_preferences
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.sources import Source
-from hetrlhf.feedback.records import Feedback
+from hetrlhf.feedback.ratings import require_variation
 from hetrlhf.files import atomic, require_unused, write_json
-from hetrlhf.models.config import NO_BACKBONE, BackboneConfig
-from hetrlhf.runs.manifest import source_config
+from hetrlhf.models.config import DEPTHS, BackboneConfig
 from hetrlhf.runtime.config import Pooling
 
 if TYPE_CHECKING:
@@ -26,12 +25,6 @@ if TYPE_CHECKING:
     from hetrlhf.models.reward import RewardModel
 
 logger = logging.getLogger(__name__)
-
-DEFAULT_BACKBONE = "sentence-transformers/all-MiniLM-L6-v2"
-MULTILINGUAL_BACKBONE = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-_OTHER_SCRIPT = re.compile(r"[^\W\d_\x00-\u024f\u1e00-\u1eff]{2}")  # one such letter may be a symbol
-_MOST_IN_OTHER_SCRIPTS = 0.02
-_SAMPLED_TEXTS = 2000
 
 
 def compare(
@@ -53,8 +46,8 @@ def compare(
 
     `out` gets them as `results.json`, with `report.html` and the run folder `best/`. Test rows are neither
     encoded nor used. `attributes` is a table with an `annotator` column; the report shows how each cluster
-    is made up by its other columns. The default `backbone` is a small sentence encoder that knows the
-    table's script. `also` puts further heads on the same folds: lore, pal, vpl or your own classes, in a
+    is made up by its other columns. The default `backbone` is a sentence encoder that suits the table's
+    script and size. `also` puts further heads on the same folds: lore, pal, vpl or your own classes, in a
     list or by name. `likelihood` replaces Bradley-Terry's in every model. `template_options` are variables
     for the chat template of a causal backbone.
 
@@ -65,8 +58,11 @@ def compare(
         require_unused(out)
     if not 0 <= seed < 2**32:
         raise InputError(f"the seed is a whole number from 0 to 2 ** 32 - 1, not {seed}")
-    config = BackboneConfig(frozen=1, pooling=pooling, template_options=dict(template_options or {}))
+    config = BackboneConfig(
+        frozen=1, pooling=pooling, depths=DEPTHS, template_options=dict(template_options or {})
+    )
     feedback = read_preferences(data, columns, "compare", features)
+    require_variation(feedback)
     config = replace(config, name=str(backbone or default_backbone(feedback)))
     config.require_something_to_read(feedback)
     about = None if attributes is None else read_attributes(attributes, feedback.annotators, columns)
@@ -78,15 +74,13 @@ def compare(
     from hetrlhf.runs.folder import save
 
     extras = Extras(named_heads(also), likelihood)
-    if config.name != NO_BACKBONE:
-        logger.info(f"Reading the texts with {config.name}.")
     encoder = frozen_backbone(config, feedback, precision)
     notes = [*feedback.notes, *(about.notes if about else ())]
     representation = encoder.represent(feedback, notes.append)
     for note in notes:
         logger.info(note)
     study = run_study(
-        representation, feedback, seed, encoder.text.unknown_share(_sample(feedback.responses)), extras
+        representation, feedback, seed, encoder.text.unknown_share(sampled(feedback.responses)), extras
     )
     results = study.results() | {"data": feedback.source, "backbone": config.name, "seed": seed}
     results |= {"features": list(feedback.features)} if feedback.features else {}
@@ -98,29 +92,6 @@ def compare(
             write_json(folder / "results.json", results)
             (folder / "report.html").write_text(render_report(results, study), encoding="utf-8")
     return results
-
-
-def default_backbone(feedback: Feedback) -> str:
-    """The English encoder is twice as fast, but reads other scripts as unknown tokens or letter by letter."""
-    prompts = [
-        p if isinstance(p, str) else " ".join(text for _, text in p) for p in _sample(feedback.prompts)
-    ]
-    for texts in (prompts, _sample(feedback.responses)):
-        if sum(bool(_OTHER_SCRIPT.search(text)) for text in texts) > _MOST_IN_OTHER_SCRIPTS * len(texts):
-            return MULTILINGUAL_BACKBONE
-    return DEFAULT_BACKBONE
-
-
-def _sample(texts: list[Any]) -> list[Any]:
-    return texts[:: len(texts) // _SAMPLED_TEXTS + 1]
-
-
-def frozen_backbone(config: BackboneConfig, feedback: Feedback, precision: Precision) -> "Backbone":
-    from hetrlhf.models.backbone import open_backbone
-    from hetrlhf.runtime.devices import chosen_device, working_on
-
-    with working_on(chosen_device()):
-        return open_backbone(source_config(config, for_reward=True)).fit_columns(feedback).place(precision)
 
 
 def _best_model(backbone: "Backbone", study: "Study") -> "RewardModel":

@@ -7,13 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from hetrlhf.api.opening import Run, about_run, open_run, report_reading, require_findable_annotators
+from hetrlhf.api.opening import (
+    Run,
+    about_run,
+    on_its_scale,
+    open_run,
+    report_reading,
+    require_findable_annotators,
+)
 from hetrlhf.api.sampling_options import PolicyRun, check_sampling, new_tokens_for, open_policy
 from hetrlhf.api.training_rows import without
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.identity import prompt_keys, record_keys
 from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.rankings import implied_rankings
+from hetrlhf.feedback.ratings import compared
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import SPLIT_NAMES, Feedback
 from hetrlhf.files import require_output_file, write_json
@@ -79,10 +87,8 @@ def _of_reward(
     about = about_run(run)
     axes = about["members"] if about["member_kind"] == "axis" else None
     feedback = read_feedback(data, columns, axes=axes, features=about.get("features"))
-    feedback = feedback if axes else implied_rankings(feedback)
-    require_kind(
-        feedback, ("comparisons", "rankings") + (("ratings",) if axes else ()), "evaluating this run"
-    )
+    feedback = on_its_scale(about, feedback) if axes or about.get("rated") else implied_rankings(feedback)
+    require_kind(feedback, ("comparisons", "rankings", "ratings"), "evaluating this run")
     require_findable_annotators(about, feedback)
     chosen, feedback = _rows_of(feedback, split)
     if not len(feedback.pairs()):
@@ -92,9 +98,14 @@ def _of_reward(
 
     rows, feedback = _held_out(feedback, record_keys(feedback), model.trained, chosen, split)
     unseen = report_reading(model, feedback)
-    metric = metric_for(feedback)
-    measure(metric, model.head, model.backbone.represent(feedback), feedback, model.member_lookup(feedback))
-    return rows | {"unseen_annotator_rows": unseen} | metric.compute()
+    representation, found = model.backbone.represent(feedback), rows | {"unseen_annotator_rows": unseen}
+    # One person's ratings are measured by their order too.
+    for records in (compared(feedback), feedback) if feedback.kind == "ratings" and not axes else (feedback,):
+        if len(records):
+            metric = metric_for(records)
+            measure(metric, model.head, representation, records, model.member_lookup(feedback))
+            found |= metric.compute()
+    return found
 
 
 def _held_out(

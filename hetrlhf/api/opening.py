@@ -3,10 +3,14 @@
 import logging
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
 from hetrlhf.errors import InputError
+from hetrlhf.feedback.ratings import on_one_axis
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.members import require_exact_ids
 from hetrlhf.runs.manifest import read_manifest
@@ -18,6 +22,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 type Run = str | Path | RewardModel
+_MOST_OFF_THE_SCALE = 0.05
 _PERSON = re.compile(
     "annot|work|user|rater|judge|label+er|voter|particip|person|review|respondent|subject|who"
 )
@@ -30,18 +35,36 @@ def about_run(run: Any, expected: Literal["reward", "policy"] | None = "reward")
     kind = "reward" if hasattr(run, "head") else "policy"
     if expected not in (None, kind):
         raise InputError(f"a {expected} is needed here, and this model is a {kind}")
-    return vars(run) | {"type": kind, "features": run.features if kind == "reward" else {}}
+    return (
+        vars(run)
+        | {"type": kind}
+        | ({"features": run.features, "rated": run.rated} if kind == "reward" else {})
+    )
 
 
 def require_preferences(run: Run, command: str) -> dict[str, Any]:
-    """`about_run`, for a run that has learned preferences and not ratings."""
+    """`about_run`, for a run whose members are people and not axes."""
     about = about_run(run)
     if about["member_kind"] == "axis":
         raise InputError(
             f"this run's members are rated axes, so there is nothing to {command} for one annotator; "
-            "use a run of comparisons or rankings"
+            "use a run from `compare`, or from conf/reward/shared.yaml"
         )
     return about
+
+
+def on_its_scale(about: Mapping[str, Any], feedback: Feedback) -> Feedback:
+    """For a run that learned from ratings: these on its axis, which must have its scale."""
+    if feedback.kind != "ratings" or not (rated := about.get("rated")):
+        return feedback
+    feedback = on_one_axis(feedback, rated["axis"])
+    low, high, values = rated["low"], rated["high"], feedback.values[:, 0]
+    if (outside := np.abs(values - (low + high) / 2) > 0.75 * (high - low)).mean() > _MOST_OFF_THE_SCALE:
+        raise InputError(
+            f"{feedback.source}: the run learned ratings from {low:g} to {high:g}, and {outside.sum():,} "
+            f"of these lie far outside that, such as {values[outside][0]:g}; convert them to its scale"
+        )
+    return replace(feedback, axes=[rated["axis"]])
 
 
 def require_findable_annotators(

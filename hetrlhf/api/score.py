@@ -41,9 +41,9 @@ def score(
 ) -> Any:
     """Each row's reward under its own annotator, in input order; also written to `out` as JSON Lines.
 
-    A `response` row gets `reward` (and `axes`, from an axes run). A comparison gets `chosen_reward`,
-    `rejected_reward` and the `probability` of the choice made; in a tie, `response_a` stands as chosen.
-    A policy run gives its implicit reward.
+    A `response` row gets `reward` and, from a run of ratings, `axes`: the ratings that are expected, in the
+    table's units. A comparison gets `chosen_reward`, `rejected_reward` and the `probability` of the choice
+    made; in a tie, `response_a` stands as chosen. A policy run gives its implicit reward.
 
     With `alpha`, a number or a rule of your own, every row gets the members' aggregated reward, whoever its
     annotator. With `interval`, a confidence level, each reward gains its limits: `reward_interval`, or
@@ -138,7 +138,7 @@ def _fields(
                 limits = [reward_intervals(head, texts, at, member, level).tolist() for at in items.T]
             names = ["chosen_interval", "rejected_interval"] if compared else ["reward_interval"]
             fields |= zip(names, limits, strict=True)
-        if model.member_kind == "axis" and not compared:
-            by_axis = head.all_members(texts)[items[:, 0]].tolist()
-            fields["axes"] = [dict(zip(model.members, row, strict=True)) for row in by_axis]
+        if model.axes and not compared:
+            by_axis = head.expected_ratings(texts, items[:, 0], member).tolist()
+            fields["axes"] = [dict(zip(model.axes, row, strict=True)) for row in by_axis]
     return fields

@@ -6,21 +6,26 @@ import numpy as np
 
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.sources import Source
-from hetrlhf.feedback.rankings import implied_rankings
+from hetrlhf.feedback.ratings import on_one_axis
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import PADDING, TEST, Feedback
 
 
 def read_preferences(
-    data: Source, columns: Mapping[str, str] | None, purpose: str, features: Iterable[str] | None = None
+    data: Source,
+    columns: Mapping[str, str] | None,
+    purpose: str,
+    features: Iterable[str] | None = None,
 ) -> Feedback:
-    """Comparisons or rankings, less test rows and records that compare nothing; its notes count both.
+    """Comparisons, rankings or ratings, less test rows and records that say nothing; its notes count both.
 
-    Ratings give the rankings that they imply.
+    Of several rated axes, the main one is read.
     """
     feedback = read_feedback(data, columns, features=features)
     require_kind(feedback, ("comparisons", "rankings", "ratings"), purpose)
-    feedback = implied_rankings(without(feedback, feedback.split == TEST, "are test rows, which never train"))
+    feedback = without(feedback, feedback.split == TEST, "are test rows, which never train")
+    if feedback.kind == "ratings":
+        return on_one_axis(feedback)
     alike = ((feedback.items == feedback.items[:, :1]) | (feedback.items == PADDING)).all(axis=1)
     return without(feedback, alike, "do not have two different responses")
 

@@ -10,11 +10,10 @@ def metrics_table(models: dict[str, dict[str, Any]]) -> str:
     rows = []
     for name, metrics in models.items():
         if "axes" in metrics:
-            header = ["axis", "ratings", "rmse", "correlation"]
-            rows += [
-                [axis, f"{each['ratings']:,}", f"{each['rmse']:.3g}", f"{each['correlation']:.2f}"]
-                for axis, each in metrics["axes"].items()
-            ]
+            header = ["axis", "ratings", "rmse", "R squared", "correlation"]
+            for axis, each in metrics["axes"].items():
+                fit = f"{each['rmse']:.3g}", f"{each['r_squared']:.1%}", f"{each['correlation']:.2f}"
+                rows.append([f"{axis}, {name}" if len(models) > 1 else axis, f"{each['ratings']:,}", *fit])
         else:
             header = ["model", "accuracy", "95% interval", "log loss", "worst annotators"]
             low, high = metrics["accuracy_interval"]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.io.names import MAIN_AXES
+from hetrlhf.feedback.ratings import on_one_axis
 from hetrlhf.feedback.records import PADDING, Feedback
 
 MAX_RECORD_CELLS = 200_000_000
@@ -56,28 +56,17 @@ def implied_rankings(ratings: Feedback) -> Feedback:
     """
     if ratings.kind != "ratings":
         return ratings
-    main = [axis for axis in MAIN_AXES if axis in ratings.axes] or ratings.axes
-    if len(main) > 1 and main[0] not in MAIN_AXES:
-        raise InputError(
-            f"{ratings.source}: it rates {', '.join(main)}; say which to rank responses by, with "
-            f"rating={main[0]} in `columns`"
-        )
-    values = ratings.values[:, [ratings.axes.index(main[0])]]
-    rated = ~np.isnan(values[:, 0])
-    if not rated.any():
-        raise InputError(f"{ratings.source}: no row has a '{main[0]}'")
-    levels = np.unique(values[rated])
+    ratings = on_one_axis(ratings)
+    levels = np.unique(ratings.values)
     votes = bool(np.isin(levels, (-1, 0, 1)).all())
-    ranks = len(levels) - np.searchsorted(levels, values).astype(float)
-    rows = replace(ratings, kind="rankings", values=ranks, axes=[], unordered=votes).select(rated)
-    rows = rows.noting(f"Each annotator's '{main[0]}' of a prompt's responses is read as a ranking of them.")
-    if not rated.all():
-        rows = rows.noting(f"Left out {(~rated).sum():,} rows that have no '{main[0]}'.")
+    ranks = len(levels) - np.searchsorted(levels, ratings.values).astype(float)
+    note = f"Each annotator's '{ratings.axes[0]}' of a prompt's responses is read as a ranking of them."
+    rows = replace(ratings, kind="rankings", values=ranks, axes=[], unordered=votes).noting(note)
     sittings = np.unique(np.column_stack([rows.annotator, rows.prompt]), axis=0)
     if len(sittings) == len(rows):
         raise InputError(
             f"{rows.source}: nobody rated two responses to one prompt, so the ratings imply no preference; "
-            "conf/reward/axes.yaml learns from single ratings"
+            "only a run that learned from ratings takes single ones"
         )
     return grouped(
         rows, np.zeros(len(rows), int), lambda _, cause: InputError(f"{rows.source}: {cause}")

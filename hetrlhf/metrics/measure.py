@@ -7,16 +7,16 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from hetrlhf.feedback.records import Feedback
-from hetrlhf.metrics.comparisons import ComparisonMetrics
+from hetrlhf.metrics.comparisons import ComparisonMetrics, log_losses
 from hetrlhf.metrics.ratings import RatingMetrics
 from hetrlhf.models.head import Head
 from hetrlhf.models.representation import Representation
 
 
-def metric_for(feedback: Feedback, **options: Any) -> Metric:
+def metric_for(feedback: Feedback, itemised: bool = True, **options: Any) -> Metric:
     if feedback.kind == "ratings":
         return RatingMetrics(feedback.axes, **options)
-    return ComparisonMetrics(feedback.annotators, len(feedback.prompts), **options)
+    return ComparisonMetrics(feedback.annotators, len(feedback.prompts), itemised, **options)
 
 
 @torch.no_grad()
@@ -31,16 +31,23 @@ def measure(
     columns = (feedback.items, feedback.values, feedback.annotator, feedback.prompt)
     items, values, annotator, prompt = map(torch.from_numpy, columns)
     device = representation.features.device
+    member = lookup[annotator].to(device)
     if feedback.kind == "ratings":
-        observed = [head.all_members(representation)[items[:, 0]], values]
+        observed = [head.expected_ratings(representation, items[:, 0].to(device), member), values]
     else:
-        probability = head.win_probability(representation, items.to(device), lookup[annotator].to(device))
+        probability = head.win_probability(representation, items.to(device), member)
         observed = [probability, values[:, 0], annotator, prompt]
     metric.update(*(tensor.to(metric.device) for tensor in observed))
 
 
 def log_loss(head: Head, representation: Representation, feedback: Feedback, lookup: Tensor) -> float:
-    """On comparisons or rankings, on this rank alone. The arguments are `measure`'s."""
+    """On this rank alone; of a rating, as a share of its range. The arguments are `measure`'s."""
+    if head.raters and feedback.kind == "ratings":
+        items, member = torch.from_numpy(feedback.items[:, 0]), lookup[feedback.annotator]
+        expected = head.expected_ratings(representation, items, member).detach()
+        return float(
+            log_losses(*map(head.raters.shares, (expected, torch.from_numpy(feedback.values)))).mean()
+        )
     metric = metric_for(feedback, itemised=False, sync_on_compute=False)
     measure(metric, head, representation, feedback, lookup)
     return metric.compute()["log_loss"]

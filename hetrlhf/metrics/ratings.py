@@ -31,9 +31,11 @@ class RatingMetrics(Metric):
             if sums[0, 0]:
                 means = sums / sums[0, 0]
                 covariance = means[1:, 1:] - means[0, 1:].outer(means[0, 1:])
+                error = (means[1, 1] - 2 * means[1, 2] + means[2, 2]).clamp(min=0)
                 axes[axis] = {
                     "ratings": int(sums[0, 0]),
-                    "rmse": float((means[1, 1] - 2 * means[1, 2] + means[2, 2]).clamp(min=0).sqrt()),
+                    "rmse": float(error.sqrt()),
+                    "r_squared": float(1 - error / covariance[1, 1]),
                     "correlation": float(covariance[0, 1] / covariance.diag().prod().sqrt()),
                 }
         return {"records": int(self.records), "axes": axes}

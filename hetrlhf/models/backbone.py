@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -71,6 +71,8 @@ class Backbone(PackedModel):
     parts: Parts
     classifier: Classifier | None = None
     columns: Columns | None = None
+    lower: tuple[int, ...] = ()
+    """The layers under the top that are read too."""
 
     def __init__(self, config: BackboneConfig) -> None:
         whole, tokenizer = pretrained.load_pretrained(
@@ -93,6 +95,7 @@ class Backbone(PackedModel):
         self.parts = Parts(self.width, kept)
         self.width = self.parts.width
         self._arrange(causal, thinned=self._poolings == ["last"])
+        self.lower = _readable_layers(self.passes, config.depths or 1)
 
     def fit_columns(self, training: Feedback) -> Self:
         """Read the features that `training` has, from here on. Its items set their scales."""
@@ -116,7 +119,7 @@ class Backbone(PackedModel):
     def cache(self) -> StateCache | None:
         """A fully frozen backbone stores each item's pooled states."""
         if self.fully_frozen:
-            stored = " ".join(map(str, self._poolings))
+            stored = " ".join(map(str, (*self._poolings, *self.lower)))
             return self._cache_of(stored, self.model.parameters(), torch.float32)
         return super().cache
 
@@ -126,15 +129,27 @@ class Backbone(PackedModel):
 
     def forward(self, items: Sequence[Tokens], progress: bool = False) -> Tensor:
         """Each item's features, up to the table's columns: [items, encoded] float32."""
+        return self.encoded(items, progress)[0]
+
+    def encoded(self, items: Sequence[Tokens], progress: bool = False) -> tuple[Tensor, Tensor | None]:
+        """`forward`, and from the same pass any `lower` layers' states [items, layers, hidden]."""
+        states = self._whole_states(items, progress)
+        if not self.lower:
+            return self.scored(states), None
+        top = len(self._poolings) * self.parts.hidden
+        lower = states[:, top:].reshape(len(items), len(self.lower), self.model.config.hidden_size)
+        return self.scored(states[:, :top].contiguous()), lower.contiguous()
+
+    def _whole_states(self, items: Sequence[Tokens], progress: bool) -> Tensor:
         if not isinstance(self.text, ApartEncoder):
-            return self.scored(self._states(items, progress))
+            return self._states(items, progress)
         pieces = [self.text.pieces(item.response) for item in items]
         states = self._states([Tokens(b"", piece) for own in pieces for piece in own], progress)
         if len(states) == len(items):
-            return self.scored(states)
+            return states
         shares = states.new_tensor([len(piece) / sum(map(len, own)) for own in pieces for piece in own])
         lengths = torch.tensor(list(map(len, pieces)), device=states.device)
-        return self.scored(torch.segment_reduce(states * shares[:, None], "sum", lengths=lengths))
+        return torch.segment_reduce(states * shares[:, None], "sum", lengths=lengths)
 
     def scored(self, states: Tensor) -> Tensor:
         """Pooled states, and any existing score: [items, poolings * hidden] -> [items, encoded]."""
@@ -161,8 +176,9 @@ class Backbone(PackedModel):
         tokens = self.text.encode(feedback)
         if cut := truncated_records(feedback, tokens):
             report(f"{cut:,} records have a text cut to {self.text.longest:,} tokens.")
-        encoded = self(tokens, progress=True).cpu()
-        return self.described(feedback, encoded, self.prompt_features(tokens, progress=True))
+        encoded, lower = self.encoded(tokens, progress=True)
+        described = self.described(feedback, encoded.cpu(), self.prompt_features(tokens, progress=True))
+        return replace(described, lower=lower if lower is None else lower.cpu())
 
     def _states(self, items: Sequence[Tokens], progress: bool) -> Tensor:
         device = self.model.device
@@ -179,13 +195,19 @@ class Backbone(PackedModel):
         return torch.stack(rows) if rows else torch.zeros(0, self.parts.hidden, device=device)
 
     def _pooled(self, passes: Passes, pack: Pack, trunk: Tensor | None) -> Tensor:
-        """Each of the poolings, side by side: [items, poolings * hidden]."""
+        """Each of the poolings and then each lower layer, side by side: [items, their count * hidden]."""
         spans = [span for pooling in self._poolings for span in _spans(pack, pooling)]
         read = torch.cat([torch.arange(span.start, span.stop) for span in spans]).to(self.model.device)
-        states = passes.top(pack, self.shortcuts, read, trunk, self.depth)
+        lower: list[Tensor] = []
+        with ExitStack() as hooks:
+            for layer in self.lower:
+                keep = partial(_keep_means, lower, pack.response_spans)
+                hooks.enter_context(passes.layers[layer].register_forward_hook(keep))
+            states = passes.top(pack, self.shortcuts, read, trunk, self.depth)
         pools = [torch.amax if own == "max" else torch.mean for own in self._poolings for _ in pack.items]
         parts = zip(pools, states.split([span.stop - span.start for span in spans]), strict=True)
-        return torch.cat(torch.stack([pool(part, 0) for pool, part in parts]).split(len(pack.items)), dim=1)
+        pooled = torch.stack([pool(part, 0) for pool, part in parts]).split(len(pack.items))
+        return torch.cat([*pooled, *lower], dim=1)
 
 
 class NoBackbone(Backbone):
@@ -204,8 +226,8 @@ class NoBackbone(Backbone):
     def sides(self) -> list[Passes]:
         return []
 
-    def forward(self, items: Sequence[Tokens], progress: bool = False) -> Tensor:
-        return self._nothing.expand(len(items), 0)
+    def encoded(self, items: Sequence[Tokens], progress: bool = False) -> tuple[Tensor, None]:
+        return self._nothing.expand(len(items), 0), None
 
     def train(self, mode: bool = True) -> Self:
         return self
@@ -218,6 +240,34 @@ class NoBackbone(Backbone):
 
     def save(self, folder: Path) -> None:
         folder.parent.mkdir(parents=True, exist_ok=True)
+
+
+@torch.no_grad()
+def _readable_layers(passes: Passes, depths: int) -> tuple[int, ...]:
+    """Evenly spaced ones under the top; none unless each runs once, and gives a state for each token."""
+    count = len(passes.layers)
+    layers = sorted({round(count * part / depths) - 1 for part in range(1, depths)} - {-1, count - 1})
+    shapes = []
+    with ExitStack() as hooks:
+        for layer in layers:
+            hook = passes.layers[layer].register_forward_hook(
+                lambda *seen: shapes.append(_first(seen[2]).shape)
+            )
+            hooks.enter_context(hook)
+        if layers:
+            passes.run(input_ids=torch.tensor([[5, 6, 7]], device=passes.model.device))
+    return tuple(layers) if shapes == [(1, 3, passes.model.config.hidden_size)] * len(layers) else ()
+
+
+def _keep_means(kept: list[Tensor], spans: list[slice], _layer: nn.Module, _inputs: Any, output: Any) -> None:
+    """Each token is normalised first, since a causal model gives a few of them huge states."""
+    states = _first(output).flatten(0, 1).float()
+    states = nn.functional.layer_norm(states, states.shape[1:])
+    kept.append(torch.stack([states[span].mean(0) for span in spans]))
+
+
+def _first(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else output[0]
 
 
 def _spans(pack: Pack, pooling: str | None) -> list[slice]:

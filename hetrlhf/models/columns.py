@@ -15,6 +15,12 @@ COLUMN_VARIANCE = 1 / 16
 _TAIL, _FENCE = 0.01, 3  # a number is held within 3 ranges of its middle 98%
 
 
+def fences(values: np.ndarray) -> np.ndarray:
+    """Limits [2] that keep one wild value, such as a failed judge's -999, from setting a scale."""
+    middle = np.quantile(values, [_TAIL, 1 - _TAIL])
+    return middle + (_FENCE * np.ptp(middle) or np.inf) * np.array([-1, 1])
+
+
 @dataclass(frozen=True)
 class Columns:
     """Centres and scales each named feature, so that its units do not decide how much it counts."""
@@ -29,9 +35,8 @@ class Columns:
         sizes = {name: values.shape[1] for name, values in training.features.items()}
         for values in training.features.values():
             own, limits = values[items], np.array([-np.inf, np.inf])
-            # One wild value, such as a failed judge's -999, would otherwise set the scale.
-            if own.shape[1] == 1 and np.ptp(middle := np.quantile(own, [_TAIL, 1 - _TAIL])):
-                own = own.clip(*(limits := middle + _FENCE * np.ptp(middle) * np.array([-1, 1])))
+            if own.shape[1] == 1:
+                own = own.clip(*(limits := fences(own)))
             variance = own.var(axis=0, dtype=np.float64).sum()
             scale = (COLUMN_VARIANCE * (beside + sum(sizes.values())) / variance) ** 0.5 if variance else 0
             parts.append(np.stack(np.broadcast_arrays(*limits, own.mean(axis=0, dtype=np.float64), scale)))

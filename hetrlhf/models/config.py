@@ -9,6 +9,8 @@ from hetrlhf.runtime.config import Pooling, RuntimeConfig
 
 NO_BACKBONE = "none"
 """In place of a model's name: the table's own features are all that a head reads."""
+DEPTHS = 3
+"""Middle layers carry style, and the top one meaning."""
 
 
 @dataclass
@@ -24,6 +26,8 @@ class BackboneConfig(RuntimeConfig):
         keep_head: a sequence classifier keeps its trained head, and the reward starts from its score.
         as_chat: a causal classifier reads a plain prompt as a user's message; by default, if it has a chat
             template.
+        depths: how many evenly spaced layers a fully frozen backbone is read at, the top included. Only the
+            Bayesian head reads the lower ones; by default it gets 3.
     """
 
     as_format_1: ClassVar[bool] = False
@@ -33,6 +37,7 @@ class BackboneConfig(RuntimeConfig):
     prefix: str | None = None
     keep_head: bool = True
     as_chat: bool | None = None
+    depths: int | None = None
 
     def __post_init__(self) -> None:
         if str(self.name).lower() == NO_BACKBONE:
@@ -40,6 +45,8 @@ class BackboneConfig(RuntimeConfig):
         super().__post_init__()
         if self.read_prompt == "apart" and self.frozen < 1:
             raise InputError("backbone.read_prompt can be apart only if backbone.frozen is 1")
+        if self.depths not in (None, 1) and (self.frozen < 1 or self.depths < 1):
+            raise InputError("backbone.depths is at least 1, and can be more only if backbone.frozen is 1")
 
     def require_something_to_read(self, feedback: Feedback) -> None:
         if self.name == NO_BACKBONE and not feedback.features:
@@ -57,3 +64,4 @@ class Format1Backbone(BackboneConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.template_replies = self.keep_head = False
+        self.depths = 1

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from hetrlhf.convex.ellipsoid import Ellipsoid
 from hetrlhf.errors import InputError
+from hetrlhf.feedback.ratings import compared
 from hetrlhf.feedback.records import PADDING, Feedback, group_indices
 from hetrlhf.feedback.splits import folds
 from hetrlhf.models.descent import batches_by_member
 from hetrlhf.models.laplace import Laplace, Observations
 from hetrlhf.models.likelihood import Likelihood
 from hetrlhf.models.pairs import Pairs
+from hetrlhf.models.raters import Raters
 from hetrlhf.models.representation import Representation
 from hetrlhf.models.scorer import Prior, Scorer, linear_scores
 from hetrlhf.models.storable import Storable, described, rebuilt
@@ -47,10 +49,13 @@ class Head(Storable):
     sample: Representation | None = None
     """Some training responses, for any other head."""
     laplace: Laplace | None = None
+    raters: Raters | None
+    """How each member turns a reward into a rating, for a head that learns from ratings."""
 
     def __init__(self) -> None:
         super().__init__()
         self.likelihood, self._anchors = Likelihood(), torch.zeros(0)
+        self.register_module("raters", None)
 
     def weights(self) -> Tensor:
         """All that differs between members: [members + 1, k]. The last row is the population's."""
@@ -67,7 +72,10 @@ class Head(Storable):
     def loss(self, representation: Representation, feedback: Feedback, member: Tensor) -> Tensor:
         """Of records whose items index `representation`, each by its `member`: [records] -> [records]."""
         scores = self(representation, torch.from_numpy(feedback.items).to(member.device), member[:, None])
-        return self.likelihood(feedback.kind, scores, torch.from_numpy(feedback.values).to(scores))
+        values = torch.from_numpy(feedback.values)
+        if self.raters and feedback.kind == "ratings":
+            return self.raters.loss(self.likelihood, scores[:, 0], values[:, 0].to(scores.device), member)
+        return self.likelihood(feedback.kind, scores, values.to(scores))
 
     def observe(self, representation: Representation, feedback: Feedback, member: Tensor) -> None:
         """Called before trained parameters are used. A head that infers weights from labels does so here."""
@@ -127,7 +135,7 @@ class Head(Storable):
         head = TableHead.of(self, self.weights()[[*members, POPULATION]], shares)
         head.mean_basis, head.sample, head._anchors = self.mean_basis, self.sample, torch.zeros(0)
         head.laplace = self.laplace and Laplace(*(own[members] for own in vars(self.laplace).values()))
-        return head
+        return head.replaced(raters=self.raters and self.raters.rows(torch.tensor([*members, POPULATION])))
 
     def keeping_only(self, members: list[int]) -> "Head":
         """`select`, from which the other members' weights cannot be worked out."""
@@ -151,6 +159,17 @@ class Head(Storable):
             if usual[name].shape != grown[name].shape:
                 tensor.zero_()
         return head
+
+    def raters_with(self, head: "Head", representation: Representation, feedback: Feedback) -> Raters | None:
+        """`raters` for a `head` that has `feedback.annotators` after these members."""
+        if self.raters is None:
+            return None
+        added = self.raters.strangers(len(feedback.annotators))
+        if feedback.kind == "ratings":
+            records = added.records(feedback)
+            rewards = head(representation, records.items[:, 0], self.count + records.member)
+            added = added.fitted(rewards, records, self.likelihood, noise=True, population=False)
+        return self.raters.joined(added)
 
     @property
     def count(self) -> int:
@@ -182,7 +201,23 @@ class Head(Storable):
     def win_probability(self, representation: Representation, pair: Tensor, member: Tensor) -> Tensor:
         """The chance that each member prefers the first item of its pair: [n, 2], [n] -> [n]."""
         scores = self(representation, pair, member[:, None])
-        return self.likelihood.log_odds(scores[:, 0] - scores[:, 1]).sigmoid()
+        return self.likelihood.log_odds((scores[:, 0] - scores[:, 1]) * self.keenness(member)).sigmoid()
+
+    def keenness(self, member: Tensor) -> Tensor | float:
+        """What each member's margins are multiplied by, if their ratings were more or less noisy: [n]."""
+        return self.raters.keenness(member) if self.raters else 1.0
+
+    def expected_ratings(self, representation: Representation, item: Tensor, member: Tensor) -> Tensor:
+        """What each member would give each item, in the table's units: [n] twice -> [n, axes]."""
+        if self.raters is None:
+            return self.all_members(representation)[item]  # the members are axes
+        rewards = self(representation, item, member)
+        variance = self.rating_variance(representation, item, member)
+        return self.raters.expected(self.likelihood, rewards, variance, member)[:, None]
+
+    def rating_variance(self, representation: Representation, item: Tensor, member: Tensor) -> Tensor:
+        """Of the rewards, as far as `expected_ratings` should average over it: [n] twice -> [n] or []."""
+        return representation.features.new_zeros(())
 
     @torch.no_grad()
     def summarise(self, representation: Representation, feedback: Feedback, member: Tensor) -> None:
@@ -202,7 +237,7 @@ class Head(Storable):
         self, representation: Representation, feedback: Feedback, member: Tensor
     ) -> Observations | None:
         """What the default posterior is made from; None for feedback whose likelihood is not known here."""
-        if feedback.kind not in ("comparisons", "rankings"):
+        if feedback.kind not in ("comparisons", "rankings") and not (self.raters and len(compared(feedback))):
             return None
         pairs = Pairs.of(feedback, member * (self.count > 1), self.count)
         table = self.weights().detach()[:POPULATION]
@@ -307,7 +342,11 @@ class TableHead(Head):
 
     @classmethod
     def of(cls, source: Head, table: Tensor, shares: Tensor) -> Self:
-        head = source if isinstance(source, cls) else cls(source)
+        head = (
+            source
+            if isinstance(source, cls)
+            else cls(source.replaced(raters=None) if source.raters else source)
+        )
         return head.replaced(table=table.detach(), shares=shares, laplace=None)
 
     def weights(self) -> Tensor:

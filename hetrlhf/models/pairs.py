@@ -1,4 +1,4 @@
-"""Comparisons and rankings as weighted pairs."""
+"""Any preferences as weighted pairs."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hetrlhf.feedback.identity import first_alike, text_numbers
+from hetrlhf.feedback.ratings import compared
 from hetrlhf.feedback.records import ANONYMOUS, Feedback
 
 # Two texts compared with many others say more than one comparison does, though less than two.
@@ -17,7 +18,7 @@ _WINNER_FIRST = 0.95  # where one side wins this often, the table was written by
 
 @dataclass(frozen=True)
 class Pairs:
-    items: Tensor  # [pairs, 2]
+    items: Tensor  # [pairs, 2]; or [ratings, 1], from `Raters.records`
     win: Tensor  # [pairs], the first item's share of the win
     member: Tensor  # [pairs]; anonymous pairs have the number after the last member's
     weight: Tensor  # [pairs], at most 1
@@ -35,7 +36,7 @@ class Pairs:
         lookup = np.arange(len(feedback.annotators) + 1)
         if member is not None:
             lookup[feedback.annotator] = member.numpy() % (members + 1)
-        feedback = feedback.pairs()
+        feedback = compared(feedback)
         anonymous = feedback.annotator == ANONYMOUS
         person = np.where(anonymous, len(feedback.annotators), feedback.annotator)
         # Each anonymous record may be by another person.
@@ -61,8 +62,9 @@ class Pairs:
         return replace(self, **{name: own[pairs] for name, own in vars(self).items() if own is not None})
 
     def differences(self, rows: Tensor) -> Tensor:
-        """The first item's row less the second's: [items, ...] -> [pairs, ...]."""
-        return rows.index_select(0, self.items[:, 0]) - rows.index_select(0, self.items[:, 1])
+        """The first item's row less any second's: [items, ...] -> [pairs, ...]."""
+        first, *second = (rows.index_select(0, side) for side in self.items.T)
+        return first - second[0] if second else first
 
     def spread(self, count: int) -> Self:
         """At most `count` pairs, the same ones each time."""

@@ -62,6 +62,7 @@ class Representation:
     response_key: Tensor | None = None  # [items] int64, a hash of the canonical response alone
     verbatim_key: Tensor | None = None  # [items] int64, by which heads of format 1 know their texts
     parts: Parts | None = None  # for a head to read while it is fitted; a run does not store them
+    lower: Tensor | None = None  # [items, layers, hidden] float32, mean states of layers under the top
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:

@@ -53,9 +53,8 @@ class Scorer:
 
     def log_likelihoods(self, table: Tensor, pairs: Pairs, members: int) -> Tensor:
         """Of the pairs of each of `members` under each row of `table`: [members, rows]."""
-        scores = self.scores(
-            table, torch.arange(int(pairs.items.max()) + 1)[:, None], torch.arange(len(table))
-        )
+        items = int(pairs.items.max()) + 1 if len(pairs) else 0
+        scores = self.scores(table, torch.arange(items)[:, None], torch.arange(len(table)))
         losses = self.likelihood.comparison_loss(pairs.differences(scores), pairs.win[:, None])
         return -losses.new_zeros(members, len(table)).index_add(
             0, pairs.member, losses * pairs.weight[:, None]

@@ -26,7 +26,7 @@ _HEAD = "head.safetensors"
 _MEMBERSHIP = ("member_kind", "members", "annotators", "clusters")
 _SUMMARIES = {"laplace": Laplace, "sample": Representation}
 # With their values in a run that was saved without them.
-_LATER_SETTINGS = TEMPLATE_SETTINGS | {"keep_head": False, "as_chat": None}
+_LATER_SETTINGS = TEMPLATE_SETTINGS | {"keep_head": False, "as_chat": None, "depths": 1}
 # Settings that shape the scores. The others are about the machine, so the folder has no say in them.
 _BACKBONE_SETTINGS = (
     "frozen",
@@ -48,6 +48,8 @@ def packed(model: RewardModel) -> tuple[dict[str, Any], dict[str, Tensor]]:
     for name in _SUMMARIES:
         tensors |= {f"{name}.{key}": own for key, own in getattr(getattr(head, name), "__dict__", {}).items()}
     about = {"head": described(head)} | {name: getattr(model, name) for name in _MEMBERSHIP}
+    if model.rated:
+        about["rated"] = model.rated
     if columns := model.backbone.columns:
         about["features"], tensors["columns"] = columns.sizes, columns.table
     if model.origin:

@@ -44,12 +44,17 @@ class FeatureBank(TokenBank):
         items, apart = len(self.tokens), backbone.config.read_prompt == "apart"
         prompt = torch.zeros(items, backbone.width) if apart else None
         self.stored = backbone.described(feedback, torch.zeros(items, backbone.parts.encoded), prompt)
+        if backbone.lower:
+            lower = torch.zeros(items, len(backbone.lower), backbone.model.config.hidden_size)
+            self.stored = replace(self.stored, lower=lower)
         self.stamp = torch.full((len(self.tokens),), NEVER)
 
     def encode(self, items: np.ndarray, step: int, progress: bool = False) -> Representation:
         """Run the backbone on `items` [n], with gradients if they are on; the result is on its device."""
         tokens = [self.tokens[item] for item in items]
-        features = self.backbone(tokens, progress)
+        features, lower = self.backbone.encoded(tokens, progress)
+        if self.stored.lower is not None and lower is not None:
+            self.stored.lower[items] = lower.cpu()
         if self.stored.prompt is not None:
             self.stored.prompt[items] = self.backbone.prompt_features(tokens, progress)  # type: ignore[assignment]
         encoded = features.shape[1]
@@ -80,9 +85,9 @@ class FeatureBank(TokenBank):
         for some in np.split(items, range(_SHARED_ROWS, len(items), _SHARED_ROWS)) if ranks > 1 else ():
             claim = self.stamp[some] * ranks + rank
             best = over_ranks(claim, "max", strategy)
-            for table in (self.stored.features, self.stored.prompt):
+            for table in (self.stored.features, self.stored.prompt, self.stored.lower):
                 if table is not None:
-                    newest = torch.where((claim == best)[:, None], table[some], 0)
+                    newest = torch.where((claim == best).view(-1, *[1] * (table.ndim - 1)), table[some], 0)
                     table[some] = over_ranks(newest, "sum", strategy)
             self.stamp[some] = best // ranks
 

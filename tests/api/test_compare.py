@@ -9,7 +9,7 @@ import torch
 from sklearn.metrics import adjusted_rand_score
 
 import hetrlhf
-from hetrlhf.api.compare import default_backbone
+from hetrlhf.api.encoders import default_backbone
 from hetrlhf.cli.main import main
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.read import read_feedback
@@ -299,3 +299,9 @@ def test_the_default_backbone_knows_the_script(text, multilingual):
     for column in ("prompt", "chosen"):
         feedback = read_feedback([{"prompt": "p", "chosen": "a", "rejected": "b"} | {column: text}])
         assert ("multilingual" in default_backbone(feedback)) == multilingual
+
+
+@pytest.mark.parametrize(("texts", "encoder"), [(20, "mpnet"), (3000, "MiniLM")])
+def test_the_default_backbone_is_the_strong_one_where_that_is_quick_enough(texts, encoder):
+    rows = [{"prompt": "p", "response": f"{at % texts:0100}", "rating": at} for at in range(3000)]
+    assert encoder in default_backbone(read_feedback(rows))

@@ -70,9 +70,9 @@ def test_ratings_get_a_verdict_and_add_newcomers(tiny_model, tmp_path):
     assert hetrlhf.evaluate(adapted, theirs)["accuracy"] > 0.7
 
 
-def test_single_ratings_are_refused_before_a_model_loads():
-    rows = [{"prompt": f"p{at}", "completion": "x", "label": at > 1, "annotator": "a"} for at in range(4)]
-    with pytest.raises(InputError, match="nobody rated two responses to one prompt"):
+def test_ratings_that_never_vary_are_refused_before_a_model_loads():
+    rows = [{"prompt": f"p{at}", "completion": "x", "label": True, "annotator": "a"} for at in range(4)]
+    with pytest.raises(InputError, match="every 'label' is 1"):
         hetrlhf.compare(rows, "no/such-model")
 
 

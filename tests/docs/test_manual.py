@@ -29,6 +29,7 @@ def stand_ins(tiny_model, tmp_path, monkeypatch):
     stand_ins = {
         "HuggingFaceTB/SmolLM2-135M": tiny_model(language_head=True),
         "sentence-transformers/all-MiniLM-L6-v2": tiny_model("bert"),
+        "sentence-transformers/all-mpnet-base-v2": tiny_model("bert"),
     }
     load = pretrained.load_pretrained
     monkeypatch.setattr(

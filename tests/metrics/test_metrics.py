@@ -48,6 +48,7 @@ def test_rating_metrics_skip_missing_ratings():
     expected = {
         "ratings": 3,
         "rmse": math.sqrt(10 / 3),
+        "r_squared": 1 - 10 / 3 / np.var([2, 2, 7]),
         "correlation": stats.pearsonr([1, 2, 4], [2, 2, 7])[0],
     }
     assert metric.compute()["axes"]["x"] == pytest.approx(expected)

@@ -15,6 +15,7 @@ import hetrlhf
 from hetrlhf import InputError
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.models.backbone import Backbone, BackboneConfig
+from hetrlhf.runtime.tokens import to_ids
 from tests import tiny
 
 PROMPT, RESPONSE = "Plan a trip to Oslo.", "Take the train."
@@ -143,3 +144,23 @@ def test_a_revision_is_loaded_and_its_commit_is_recorded(tiny_model, tmp_path):
     torch.testing.assert_close(
         model.represent(PROMPT, [RESPONSE])[0].features, represented(tiny_model(seed=1)).features
     )
+
+
+@pytest.mark.parametrize("architecture", ["llama", "bert"])
+def test_lower_layers_are_the_means_of_the_models_own_hidden_states(tiny_model, architecture, empty_cache):
+    folder, texts = tiny_model(architecture), ["Go hiking in the mountains.", "Relax."]
+    feedback = read_feedback([{"prompt": "Plan a trip.", "response": text} for text in texts])
+    backbone, stock = (
+        Backbone(BackboneConfig(folder, 1, depths=3)),
+        transformers.AutoModel.from_pretrained(folder),
+    )
+    expected = []
+    for item in backbone.text.encode(feedback):
+        response = to_ids(item.response).tolist()
+        ids = torch.tensor([response if architecture == "bert" else to_ids(item.prompt).tolist() + response])
+        states = torch.cat(stock(ids, output_hidden_states=True).hidden_states)[[1, 3], -len(response) :]
+        expected.append(torch.nn.functional.layer_norm(states, (32,)).mean(1))
+    top = Backbone(BackboneConfig(folder, 1)).represent(feedback).features
+    for found in (backbone.represent(feedback), backbone.represent(feedback)):  # computed, and then cached
+        torch.testing.assert_close(found.lower, torch.stack(expected), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(found.features, top)

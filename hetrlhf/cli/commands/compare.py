@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--backbone",
         metavar="NAME",
         help="a hub name or folder, which may be a reward model to build on; or none, to read only the "
-        "features (default: a MiniLM that knows the script)",
+        "features (default: a sentence encoder that suits the table's script and size)",
     )
     parser.add_argument(
         "--features",

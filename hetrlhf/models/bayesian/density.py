@@ -3,6 +3,7 @@
     reward_i(y) = reliability_i z_0(y) + u_i . z_1..k(y)        z(y) = W x(y) + e_y
     reliability_i = 1 + s u_i0
     log odds that i chooses the left response = reward_i(left) - reward_i(right) + lean_i
+    log odds of the share of its range that i's rating has = offset_i + reward_i(y) / unit
 
 Every unknown is a standard normal times a scale. There is a scale for each column of z and each group of
 features, so the data decide the rank, and which features each direction of disagreement reads. A scale is its
@@ -15,7 +16,7 @@ At rank 0 reliability is kept positive, so that members differ in noise and in n
 
 import math
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from torch.nn.functional import embedding_bag, one_hot, pad, softplus
 
 from hetrlhf.models.likelihood import Likelihood
 from hetrlhf.models.pairs import Pairs
+from hetrlhf.models.raters import Raters
 from hetrlhf.runtime.products import fast_linear
 
 _POPULATION_SCALE = 0.6
@@ -85,18 +87,17 @@ class Density:
         start: Tensor | None = None,
     ) -> None:
         self.features, self.texts, self.pairs, self.rank = features, texts, pairs, rank
-        self.likelihood = likelihood
+        self.likelihood, self.weight, self.width = likelihood, pairs.weight, pairs.items.shape[1]
         items, members, columns = len(features), int(pairs.member.max()) + 1, rank + 1
         self.by_feature = features.T.contiguous()
         self.group = torch.arange(len(groups)).repeat_interleave(torch.tensor(groups))
         self.membership = one_hot(self.group, len(groups) + 1).T.float()
         self.shapes: list[tuple[int, ...]] = [(sum(groups), columns), (texts, columns), (members, columns)]
-        viewers = 0 if pairs.viewer is None else int(pairs.viewer.max()) + 1
-        self.shapes += [(viewers,), (len(groups) + 1, columns), (1,)]
+        self.shapes += [(self._viewers(),), (len(groups) + 1, columns), (1,)]
         self.sizes = [math.prod(shape) for shape in self.shapes]
         deviations = _DEVIATION_SCALE / torch.arange(1.0, columns)
         self.typical = torch.cat([torch.tensor([_POPULATION_SCALE]), deviations]).repeat(len(groups) + 1, 1)
-        if 2 * float(pairs.weight.sum()) < _FEW_JUDGMENTS * items:
+        if self.width * float(pairs.weight.sum()) < _FEW_JUDGMENTS * items:
             self.typical[-1] *= _EFFECT_SHARE
         self.start = pad(start[:, None], (0, rank)) if start is not None and len(start) else None
         if self.start is not None:
@@ -130,7 +131,7 @@ class Density:
         draw = self.draw(unknowns := self.unknowns(state))
         basis = self._basis(draw)
         margins = self._margins(draw, basis, unknowns.leans)
-        surprise = -self.pairs.weight * self.likelihood.derivatives(margins, self.pairs.win)[0]
+        surprise = -self.weight * self.likelihood.derivatives(margins, self.pairs.win)[0]
         pull = self._by_judgment(surprise, -1)
         on_basis, on_members = self.by_item(draw.members, pull), self.by_member(basis, pull)
         on_slopes = fast_linear(self.by_feature, on_basis.T.contiguous())
@@ -141,16 +142,31 @@ class Density:
         draw = self.draw(unknowns := self.unknowns(state))
         basis = self._basis(draw)
         margins = self._margins(draw, basis, unknowns.leans)
-        stiffness = self.pairs.weight * (0.05 + 0.8 * self.likelihood.derivatives(margins, self.pairs.win)[1])
+        stiffness = self._stiffness(*self.likelihood.derivatives(margins, self.pairs.win))
         on_basis = self.by_item(draw.members.square(), self._by_judgment(stiffness, 1))
         on_members = torch.zeros_like(draw.members).index_add_(
             0, self.pairs.member, stiffness[:, None] * self.pairs.differences(basis).square()
         )
-        on_slopes = self.feature_variance * on_basis.sum(0) / 2
+        on_slopes = self.feature_variance * on_basis.sum(0) / self.width
         curvature = self._chain(unknowns, on_slopes, on_basis, on_members, stiffness, power=2) + 1
         # A scale multiplies many unknowns at once, and the diagonal understates how stiff that makes it.
         curvature[-sum(self.sizes[-2:]) :].mul_(4).add_(7)
         return curvature
+
+    def _stiffness(self, first: Tensor, second: Tensor) -> Tensor:
+        """From the derivatives of each record's loss: [records] each."""
+        return self.weight * (0.05 + 0.8 * second)
+
+    def _viewers(self) -> int:
+        return 0 if self.pairs.viewer is None else int(self.pairs.viewer.max()) + 1
+
+    def _leans(self, leans: Tensor) -> Tensor:
+        """What is added to the margins of no viewer, and then of each: [viewers] -> [viewers + 1]."""
+        return pad(_LEAN_SCALE * (2 * leans).sinh(), (1, 0))
+
+    def _on_leans(self, leans: Tensor, sums: Tensor, power: int) -> Tensor:
+        """The chain rule back through `_leans`."""
+        return sums[1:] * (2 * _LEAN_SCALE * (2 * leans).cosh()) ** power
 
     def _reliability(self, unknowns: Unknowns) -> tuple[Tensor, Tensor]:
         """Each member's reliability, and its derivative in s u_i0: [members] twice."""
@@ -167,14 +183,18 @@ class Density:
 
     def _margins(self, draw: Draw, basis: Tensor, leans: Tensor) -> Tensor:
         scores = torch.sparse.sampled_addmm(self.judged, draw.members, basis.T, beta=0).values()
-        margins = scores.index_select(0, self.sides[0]) - scores.index_select(0, self.sides[1])
+        margins = scores.index_select(0, self.sides[0])
+        for side in self.sides[1:]:
+            margins -= scores.index_select(0, side)
         if self.pairs.viewer is not None:
-            margins += pad(_LEAN_SCALE * (2 * leans).sinh(), (1, 0)).index_select(0, self.pairs.viewer + 1)
+            margins += self._leans(leans).index_select(0, self.pairs.viewer + 1)
         return margins
 
     def _by_judgment(self, values: Tensor, second_sign: int) -> Tensor:
         sums = torch.zeros(len(self.by_item.row)).index_add_(0, self.sides[0], values)
-        return sums.index_add_(0, self.sides[1], values, alpha=second_sign)
+        for side in self.sides[1:]:
+            sums.index_add_(0, side, values, alpha=second_sign)
+        return sums
 
     def _chain(
         self,
@@ -197,8 +217,8 @@ class Density:
         on_members[:, 0] = on_reliability * raised(unknowns.reliability_scale)
         on_leans = unknowns.leans
         if self.pairs.viewer is not None:
-            on_leans = torch.zeros(len(on_leans) + 1).index_add_(0, self.pairs.viewer + 1, on_margins)[1:]
-            on_leans = on_leans * raised(2 * _LEAN_SCALE * (2 * unknowns.leans).cosh())
+            sums = torch.zeros(len(on_leans) + 1).index_add_(0, self.pairs.viewer + 1, on_margins)
+            on_leans = self._on_leans(unknowns.leans, sums, power)
         parts = (
             on_slopes * scales.index_select(0, self.group),
             on_effects * scales[-1],
@@ -208,3 +228,36 @@ class Density:
             on_reliability @ raised(unknowns.tastes[:, 0]),
         )
         return torch.cat([part.flatten() for part in parts])
+
+
+class RatingDensity(Density):
+    """Its draws are of rewards over `raters.unit`. The leans are each rater's offset, and last a common one.
+
+    Each rater's dispersion follows their residuals in the chain, as in stochastic EM.
+    """
+
+    def __init__(self, raters: Raters, *arguments: Any) -> None:
+        self.raters = raters.replaced()
+        super().__init__(*arguments)
+        self.typical /= raters.unit
+        self.start = None if self.start is None else self.start / raters.unit
+        self._weigh(raters.dispersions)
+        self.mean, self.spread = float(raters.offsets[-1]), float(raters.doubts[-1].sqrt())
+
+    def _stiffness(self, first: Tensor, second: Tensor) -> Tensor:
+        self._weigh(self.raters.dispersed(first.square(), second, self.pairs))
+        return super()._stiffness(first, second)
+
+    def _weigh(self, dispersions: Tensor) -> None:
+        if not self.typical_reliability:  # one reward for all would write a minority off as noise
+            dispersions = dispersions[-1].expand_as(dispersions)
+        self.raters.dispersions, self.weight = dispersions, self.pairs.weight / dispersions[self.pairs.viewer]
+
+    def _viewers(self) -> int:
+        return len(self.raters.offsets)
+
+    def _leans(self, leans: Tensor) -> Tensor:
+        return pad(self.spread * leans[:-1], (1, 1)) + (self.mean + leans[-1])
+
+    def _on_leans(self, leans: Tensor, sums: Tensor, power: int) -> Tensor:
+        return torch.cat([sums[1:-1] * self.spread**power, sums.sum()[None]])

@@ -13,6 +13,7 @@ from hetrlhf.runtime.products import fast_linear
 
 _LINEAR_COMPONENTS = 128
 _KERNEL_COMPONENTS = 256
+_LOWER_COMPONENTS = 128
 _TOPICS = 24
 _CROSSED_COMPONENTS = 48  # of the linear ones
 _CROSSINGS = 128
@@ -34,6 +35,9 @@ class FeatureMap(nn.Module):
     Where prompts are embedded apart, three more let a taste depend on the prompt: its cosine with the
     response, and its principal components (topics) times the length and times the linear components.
 
+    Where lower layers were read, each one's principal components are a group. A rating is of the prompt too,
+    so for ratings the topics themselves are one.
+
     An existing reward's score and each of the table's columns is then a group too, a vector by its principal
     components. With no backbone, the widest vector takes the place of its features.
     """
@@ -46,6 +50,8 @@ class FeatureMap(nn.Module):
     length_centre: Tensor  # []
     topics: Tensor  # [width, topics]
     crossings: Tensor  # [2, crossings] int64: which topic multiplies which linear component
+    lower: Tensor  # [layers, hidden, components]
+    rated_topics: Tensor  # [width, topics]
     embedding: Tensor  # [2] int64: where the backbone's features lie, if there are others
     named: Tensor  # [named width, components], from the last features
     named_groups: Tensor  # [names] int64
@@ -64,7 +70,8 @@ class FeatureMap(nn.Module):
         """The size of each."""
         by_prompt = [1, self.topics.shape[1], self.crossings.shape[1]] if self.topics.numel() else []
         embedded = [self.linear.shape[1], self.kernel.shape[1]]
-        return [1, OVERLAP_WIDTH, *embedded, *by_prompt, *self.named_groups.tolist()]
+        further = [own.shape[1] for own in (*self.lower, self.rated_topics) if own.numel()]
+        return [1, OVERLAP_WIDTH, *embedded, *by_prompt, *further, *self.named_groups.tolist()]
 
     def leading(self, components: int) -> Tensor:
         """The features for a small model, with at most so many components of any vector: [n] int64."""
@@ -75,7 +82,7 @@ class FeatureMap(nn.Module):
         return torch.cat([own[:most] for own, most in parts])
 
     @classmethod
-    def fit(cls, representation: Representation, pairs: Pairs) -> Self:
+    def fit(cls, representation: Representation, pairs: Pairs, rated: bool = False) -> Self:
         """Uses which items were compared, and not who won."""
         # In order of key, since the order of a pair's items may be its label.
         sample = pairs.spread(_SAMPLED_PAIRS).items
@@ -112,6 +119,17 @@ class FeatureMap(nn.Module):
             crossings = torch.stack([largest // max(energy.shape[1], 1), largest % max(energy.shape[1], 1)])
             parts |= {"prompt_centre": prompt_centre, "topics": topics, "crossings": crossings}
             parts["length_centre"] = seen.length.log1p().mean()
+            if rated:
+                parts["rated_topics"] = _leading(prompts.T @ prompts, _LINEAR_COMPONENTS)[1]
+        if seen.lower is not None:
+            # A middle layer has a few very large coordinates, so each is standardised.
+            spreads = seen.lower.std(0, correction=0)
+            scales = 1 / spreads.clamp(min=1e-3 * float(spreads.max()) + 1e-12)
+            layers = [
+                scale[:, None] * components(own * scale, _LOWER_COMPONENTS)
+                for own, scale in zip(seen.lower.unbind(1), scales, strict=True)
+            ]
+            parts["lower"] = torch.stack([own[:, : min(each.shape[1] for each in layers)] for own in layers])
         if layout.named:
             blocks = []
             for span in layout.named.values():
@@ -166,6 +184,11 @@ class FeatureMap(nn.Module):
                 topics * (length - self.length_centre),
                 topics[:, self.crossings[0]] * linear[:, self.crossings[1]],
             ]
+        if self.lower.numel():
+            assert representation.lower is not None
+            groups += list(representation.lower.transpose(0, 1) @ self.lower)
+        if self.rated_topics.numel():
+            groups.append((prompt - self.prompt_centre) @ self.rated_topics)
         if self.named.numel():
             groups.append(representation.features[:, -len(self.named) :] @ self.named)
         raw = torch.cat(groups, dim=1)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -15,8 +15,9 @@ from hetrlhf.models.bayesian.features import FeatureMap
 from hetrlhf.models.bayesian.fit import Training
 from hetrlhf.models.bayesian.known import KnownTexts
 from hetrlhf.models.head import POPULATION, BasisHead, with_rows
-from hetrlhf.models.newton import inverse
+from hetrlhf.models.newton import MemberLikelihoods, inverse
 from hetrlhf.models.pairs import Pairs
+from hetrlhf.models.raters import Raters
 from hetrlhf.models.representation import Representation
 from hetrlhf.models.scorer import Prior, Scorer, linear_scores
 
@@ -27,6 +28,7 @@ _CERTAIN = 1e-10  # a variance that stands for 0 and can be inverted
 _UNCOMPENSATED = 0.5
 # The draws of a scale are skewed: even on coin flips their mean lies up to 2.2 standard deviations from zero.
 _SCALE_MARGIN = 1.4
+_NOISE_ROUNDS = 3
 _SIMULATED_DRAWS = 64  # for a head of format 1, which kept variances and no draws
 
 
@@ -69,20 +71,49 @@ class BayesianHead(BasisHead):
 
     def fit(self, representation: Representation, feedback: Feedback, member: Tensor) -> Self:
         training = Training(representation, feedback)
-        member = Pairs.of(feedback, member * (self.count > 1), self.count).member
+        member = member * (self.count > 1) % (self.count + 1)
+        member = member if training.raters else Pairs.of(feedback, member, self.count).member
         return self.sampled(training, member, torch.initial_seed())
 
     @torch.no_grad()
     def sampled(self, training: Training, member: Tensor, seed: int) -> Self:
-        """`fit` on prepared records, whose pairs are by `member` [pairs], numbered as in `Pairs`."""
-        pairs = replace(training.pairs, member=member)
+        """`fit` on prepared records, which are by `member` [records], numbered as in `Pairs`."""
+        pairs = replace(training.records, member=member)
         tensors = training.posterior(pairs, self.count, self.likelihood, self.most_rank, self.steps, seed)
         head = self.replaced(features=training.feature_map, known=training.known, **tensors)
-        hessians = head.training_scorer(training).hessians(
-            head.means[:POPULATION], pairs[member < self.count]
-        )
-        head.covariances = with_rows(head.covariances, inverse(hessians + inverse(head.covariances)))
+        scorer, named, table = head.training_scorer(training), member < self.count, head.means[:POPULATION]
+        if head.raters is None:
+            covariances = inverse(scorer.hessians(table, pairs[named]) + inverse(head.covariances))
+        else:  # the chain's own offsets go with its rewards, and not with what the head keeps of them
+            rewards = scorer.scores(head.means, pairs.items[:, 0], member)
+            raters = head.raters.fitted(rewards, training.records, self.likelihood, noise=False)
+            # One member who stands for several raters rates as the population does.
+            head.raters = raters if self.count == training.annotators else raters.strangers(self.count)
+            covariances = head._given_ratings(scorer, pairs[named], head.raters, head.prior(), table)[1]
+        head.covariances = with_rows(head.covariances, covariances)
         return head
+
+    def _given_ratings(
+        self, scorer: Scorer, records: Pairs, raters: Raters, prior: Prior, table: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Each rater's likeliest weights [n, k] or else `table`, and their covariances [n, k, k].
+
+        A rater's offset is one more weight, so that being harsh is not taken for a taste.
+        """
+        assert scorer.basis is not None
+        rows, item = pad(scorer.basis / raters.unit, (0, 1), value=1), records.items[:, 0]
+        records = replace(records, weight=records.weight / raters.dispersions[records.member])
+        likelihoods = MemberLikelihoods(
+            lambda at: rows[item[at]], records, len(raters.offsets) - 1, self.likelihood
+        )
+        precision = inverse(torch.block_diag(prior[1], raters.doubts[-1:, None] + _CERTAIN))
+        if table is None:
+            mean = torch.cat([prior[0], raters.offsets[-1:]])
+            modes, hessians = likelihoods.mode(mean, precision, mean)
+            table = modes[:, :-1]
+        else:
+            hessians = likelihoods.derivatives(torch.cat([table, raters.offsets[:-1, None]], 1))[1]
+        return table, inverse(hessians + precision)[:, :-1, :-1]
 
     def training_scorer(self, training: Training) -> Scorer:
         """For the items of the `training.pairs` that this head was fitted to."""
@@ -103,10 +134,22 @@ class BayesianHead(BasisHead):
 
     @torch.no_grad()
     def add_members(self, representation: Representation, feedback: Feedback, prior: Prior) -> Self:
-        scorer, pairs = self.scorer(representation), Pairs.of(feedback)
-        means = scorer.mode(prior[0].expand(len(feedback.annotators), -1), pairs, prior)
-        covariances = with_rows(self.covariances, inverse(scorer.hessians(means, pairs) + inverse(prior[1])))
-        return self.replaced(means=with_rows(self.means, means), covariances=covariances)
+        scorer, count = self.scorer(representation), len(feedback.annotators)
+
+        def extended(means: Tensor, covariances: Tensor) -> Any:
+            head = self.replaced(
+                means=with_rows(self.means, means), covariances=with_rows(self.covariances, covariances)
+            )
+            return head.replaced(raters=self.raters_with(head, representation, feedback))
+
+        if self.raters is None or feedback.kind != "ratings":
+            means = scorer.mode(prior[0].expand(count, -1), pairs := Pairs.of(feedback), prior)
+            return extended(means, inverse(scorer.hessians(means, pairs) + inverse(prior[1])))
+        raters, records = self.raters.strangers(count), self.raters.records(feedback)
+        for _ in range(1 if raters.votes else _NOISE_ROUNDS):
+            head = extended(*self._given_ratings(scorer, records, raters, prior))
+            raters = cast(Raters, head.raters).rows(torch.arange(-count - 1, 0))
+        return head
 
     def shared_by(self, members: int) -> Self:
         """A head of rank 0, with so many members."""
@@ -114,7 +157,8 @@ class BayesianHead(BasisHead):
 
     def select(self, members: list[int], shares: Tensor | None = None) -> Self:
         rows = [*members, POPULATION]
-        return self.replaced(means=self.means[rows], covariances=self.covariances[rows])
+        raters = self.raters and self.raters.rows(torch.tensor(rows))
+        return self.replaced(means=self.means[rows], covariances=self.covariances[rows], raters=raters)
 
     def keeping_only(self, members: list[int]) -> Self:
         return self.select(members)
@@ -198,7 +242,12 @@ class BayesianHead(BasisHead):
         margin = (difference * self.means[member]).sum(-1)
         if not self.linear:
             margin = -self(representation, pair, member[:, None]).diff()[:, 0]
-        return self.likelihood.log_odds(margin * flattening(variance)).sigmoid()
+        keenness = self.keenness(member)
+        return self.likelihood.log_odds(keenness * margin * flattening(keenness**2 * variance)).sigmoid()
+
+    def rating_variance(self, representation: Representation, item: Tensor, member: Tensor) -> Tensor:
+        new = (self.known(representation) == len(self.known.keys))[item, None]
+        return self._variance(self.basis(representation)[item], new * self.text_variance[-1], member)
 
     def _variance(self, basis: Tensor, basis_variance: Tensor, member: Tensor) -> Tensor:
         """Of basis . weights, taking the two as independent: [..., k] twice, [...] -> [...]."""
@@ -223,4 +272,4 @@ def fit_bayesian_head(
     """
     training = Training(representation, feedback)
     head = BayesianHead(representation.features.shape[1], 1 if rank == 0 else training.annotators, rank)
-    return head.sampled(training, training.pairs.member * (rank != 0), seed)
+    return head.sampled(training, training.records.member * (rank != 0), seed)

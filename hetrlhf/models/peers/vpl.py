@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hetrlhf.convex import Ellipsoid
+from hetrlhf.feedback.ratings import compared
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.head import Head, with_rows
 from hetrlhf.models.representation import Representation
@@ -69,7 +70,7 @@ class VPL(Head):
 
     def _encoded(self, representation: Representation, feedback: Feedback, member: Tensor) -> Tensor:
         """Like `gaussians`, from the mean code of each member's (chosen, rejected) pairs."""
-        pairs = replace(feedback, annotator=member.cpu().numpy()).pairs()
+        pairs = compared(replace(feedback, annotator=member.cpu().numpy()))
         pairs = pairs.select((pairs.annotator >= 0) & (pairs.values[:, 0] != 0.5))
         items = np.where(pairs.values > 0.5, pairs.items, pairs.items[:, ::-1])
         codes, who = self.pair(self.text(representation.features)[items]), member.new_tensor(pairs.annotator)

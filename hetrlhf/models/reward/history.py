@@ -8,6 +8,7 @@ import numpy as np
 
 from hetrlhf.feedback.identity import Keys, owned_by
 from hetrlhf.feedback.rankings import implied_rankings
+from hetrlhf.feedback.ratings import compared
 from hetrlhf.feedback.records import PADDING, UNSPLIT, Feedback, Kind
 from hetrlhf.models.representation import Representation
 from hetrlhf.models.scorer import Prior
@@ -78,9 +79,9 @@ class Labels:
         )
         return Keys(prompts, item, item).given_to(feedback)
 
-    def comparisons(self) -> Self:
-        """Those that the records imply."""
-        pairs = implied_rankings(self.feedback()).pairs()
+    def comparisons(self, rated: bool = False) -> Self:
+        """Those that the records imply. For a run that is `rated`, ratings are paired as its own were."""
+        pairs = compared(self.feedback()) if rated else implied_rankings(self.feedback()).pairs()
         annotator, items = np.array(pairs.annotators)[pairs.annotator], pairs.features[_ROW][pairs.items]
         return type(self)("comparisons", False, [], annotator, items, pairs.values, self.prompt, self.texts)
 

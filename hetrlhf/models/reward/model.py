@@ -92,6 +92,18 @@ class RewardModel(nn.Module):
         """Hashes of all the records that it is known to have learned from."""
         return self.history.keys if self.trained is None else self.trained
 
+    @property
+    def rated(self) -> dict[str, Any] | None:
+        """The `axis` whose ratings it predicts for each annotator, and that one's `low` and `high`."""
+        return self.head.raters.settings() if self.head.raters else None
+
+    @property
+    def axes(self) -> list[str]:
+        """The names of the head's `expected_ratings`; none, unless it learned from ratings."""
+        if self.head.raters:
+            return [self.head.raters.axis]
+        return self.members if self.member_kind == "axis" else []
+
     def with_head(self, head: Head) -> Self:
         """The same members, on another head."""
         return type(self)(self.backbone, head, self.member_kind, self.members, self.annotators, self.clusters)

@@ -55,19 +55,22 @@ def with_newcomers(model: RewardModel, representation: Representation, feedback:
     model = acquainted(model, representation, feedback)
     names, pairs, clusters = feedback.annotators, Pairs.of(feedback), model.clusters
     if clusters:
-        likeliest = cluster_log_odds(model, representation, pairs).argmax(1).tolist()
+        likeliest = cluster_log_odds(model, representation, pairs, len(names)).argmax(1).tolist()
         clusters = clusters | dict(zip(names, likeliest, strict=True))
     adapted, own = model.with_head(model.head), np.full(len(names), model.member_kind != "cluster")
     if own.any():
         opened, prior = open_to_newcomers(model)
-        if _began_pooled(opened):
+        # A rater's offset alone is worth a member.
+        if _began_pooled(opened) and feedback.kind != "ratings":
             own = (
                 _log_bayes_factors(opened.head.scorer(representation), pairs, prior).numpy()
                 > _DISSENT_LOG_ODDS
             )
     if added := list(compress(names, own)):
         theirs = feedback.select(own[feedback.annotator])
-        head = opened.head.add_members(representation[theirs.mentioned_items()], theirs.compact(), prior)
+        labels = representation[theirs.mentioned_items()], theirs.compact()
+        head = opened.head.add_members(*labels, prior)
+        head = head.replaced(raters=opened.head.raters_with(head, *labels))
         places = opened.annotators | {name: at for at, name in enumerate(added, len(opened.members))}
         adapted = RewardModel(model.backbone, head, "annotator", opened.members + added, places)
     others = clusters if clusters and model.member_kind == "cluster" else dict.fromkeys(names, 0)
@@ -103,8 +106,9 @@ def cluster_centres(model: RewardModel) -> tuple[Tensor, Tensor]:
     return centres / sizes.clamp(min=1)[:, None], sizes
 
 
-def cluster_log_odds(model: RewardModel, representation: Representation, pairs: Pairs) -> Tensor:
-    """One E step for the members of `pairs`, up to a constant for each: [members, clusters]."""
+def cluster_log_odds(
+    model: RewardModel, representation: Representation, pairs: Pairs, members: int
+) -> Tensor:
+    """One E step for the `members` of `pairs`, up to a constant for each: [members, clusters]."""
     centres, sizes = cluster_centres(model)
-    scorer, newcomers = model.head.scorer(representation), int(pairs.member.max()) + 1
-    return scorer.log_likelihoods(centres, pairs, newcomers) + sizes.log()
+    return model.head.scorer(representation).log_likelihoods(centres, pairs, members) + sizes.log()

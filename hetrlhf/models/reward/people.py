@@ -1,6 +1,5 @@
 """People come, come back with more labels, and leave. The model that is given never changes."""
 
-import copy
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -16,6 +15,7 @@ from hetrlhf.models.pairs import Pairs
 from hetrlhf.models.reward.history import History, Labels
 from hetrlhf.models.reward.model import RewardModel
 from hetrlhf.models.reward.newcomers import belief, cluster_log_odds, open_to_newcomers, with_newcomers
+from hetrlhf.models.scorer import Prior
 
 # A person's training labels are gone, so they count as these odds for the cluster that they gave.
 _HOME_LOG_ODDS = math.log(100)
@@ -23,7 +23,7 @@ _HOME_LOG_ODDS = math.log(100)
 
 @torch.no_grad()
 def with_labels(model: RewardModel, tables: Iterable[Labels]) -> tuple[RewardModel, int]:
-    """A model that has learned these labels too, and how many comparisons training had counted already.
+    """A model that has learned these labels too, and how many records training had counted already.
 
     Each person is fitted again on all their labels since training, so it does not matter how those are
     spread over sittings. Nobody else's scores change.
@@ -31,29 +31,22 @@ def with_labels(model: RewardModel, tables: Iterable[Labels]) -> tuple[RewardMod
     given = list(tables)
     names = {name for table in given for name in np.unique(table.annotator).tolist()}
     history = reduce(History.with_labels, given, _with_starts(model, names))
-    pairs = reduce(Labels.joined, (table.comparisons() for table in history.labels_of(names)))
-    pairs = replace(pairs, texts=replace(pairs.texts, parts=getattr(model.backbone, "parts", None)))
     trained = np.setdiff1d(history.keys[:0] if model.trained is None else model.trained, history.keys, True)
-    counted = np.isin(record_keys(pairs.feedback()), trained)
-    pairs, adapted = pairs.select(~counted), copy.copy(model)
-    if not len(pairs.annotator):
-        return model, int(counted.sum())
-    in_training = np.isin(pairs.annotator, list(history.starts))
-    if not in_training.all():
-        later = pairs.select(~in_training)
-        fresh = _reopened(model, set(later.annotator.tolist()), history.homes)
-        adapted = with_newcomers(fresh, later.texts, later.feedback())
-    head = adapted.head
-    for name in np.unique(pairs.annotator[in_training]).tolist():
-        own = pairs.select(pairs.annotator == name)
-        head = _revised(head, adapted.annotators[name], own, history.starts[name])
-    adapted = adapted.with_head(head)
-    if (housed := np.isin(pairs.annotator, list(history.homes))).any():
-        _move_between_clusters(model, adapted, pairs.select(housed), history.homes)
-    keys = np.concatenate([history.keys, *(trained_keys(own.feedback()) for own in (pairs, *given))])
+    adapted, starts, counted = model, history.starts, 0
+    learned: list[Labels] = []
+    for labels in _in_stages(model, history.labels_of(names)):
+        counted += int((seen := np.isin(record_keys(labels.feedback()), trained)).sum())
+        if not seen.all():
+            if learned:  # comparisons go on from what the ratings taught
+                starts = starts | _beliefs(adapted, set(learned[-1].annotator.tolist()))
+            learned.append(labels.select(~seen))
+            adapted = _refitted(adapted, learned[-1], starts, history.homes)
+    if not learned:
+        return model, counted
+    keys = np.concatenate([history.keys, *(trained_keys(own.feedback()) for own in (*learned, *given))])
     adapted.history, adapted.origin = replace(history, keys=np.setdiff1d(keys, trained)), model.identity()
     adapted.trained = None if model.trained is None else np.union1d(trained, keys)
-    return adapted, int(counted.sum())
+    return adapted, counted
 
 
 @torch.no_grad()
@@ -76,13 +69,51 @@ def _with_starts(model: RewardModel, names: set[str]) -> History:
     """The history, with what training left for those of these people who now come back for the first time."""
     history = model.history
     returning = sorted((names & model.annotators.keys()) - history.people)
-    members = {name: member for name in returning if (member := own_member(model, name)) is not None}
-    starts = {}
-    if members and model.head.opened() is model.head:  # or else everyone had one reward
-        prior, table = open_to_newcomers(model)[1], model.head.weights()
-        starts = {name: (table[at].clone(), belief(model, prior, at)) for name, at in members.items()}
+    starts = _beliefs(model, returning)
     homes = {name: model.clusters[name] for name in returning if name in (model.clusters or ())}  # type: ignore[index]
     return replace(history, starts=history.starts | starts, homes=history.homes | homes)
+
+
+def _beliefs(model: RewardModel, names: Iterable[str]) -> dict[str, Prior]:
+    """About the weights of those of these people who have their own."""
+    members = {name: member for name in names if (member := own_member(model, name)) is not None}
+    if not members or model.head.opened() is not model.head:  # then everyone had one reward
+        return {}
+    prior, table = open_to_newcomers(model)[1], model.head.weights()
+    return {name: (table[at].clone(), belief(model, prior, at)) for name, at in members.items()}
+
+
+def _in_stages(model: RewardModel, tables: Iterable[Labels]) -> list[Labels]:
+    """Any ratings that the model can learn as they are, and then all the rest as comparisons."""
+    rated = model.head.raters is not None
+    ratings: list[Labels] = []
+    pairs: list[Labels] = []
+    for table in tables:
+        if rated and table.kind == "ratings" and model.member_kind != "cluster":
+            ratings.append(table)
+        else:
+            pairs.append(table.comparisons(rated))
+    stages = [reduce(Labels.joined, own) for own in (ratings, pairs) if own]
+    parts = getattr(model.backbone, "parts", None)
+    return [replace(own, texts=replace(own.texts, parts=parts)) for own in stages if len(own.annotator)]
+
+
+def _refitted(
+    model: RewardModel, labels: Labels, starts: dict[str, Prior], homes: dict[str, int]
+) -> RewardModel:
+    """Those with `starts` go on from there, and the others join afresh."""
+    adapted, started = model, np.isin(labels.annotator, list(starts))
+    if not started.all():
+        later = labels.select(~started)
+        fresh = _reopened(model, set(later.annotator.tolist()), homes)
+        adapted = with_newcomers(fresh, later.texts, later.feedback())
+    head = adapted.head
+    for name in np.unique(labels.annotator[started]).tolist():
+        head = _revised(head, adapted.annotators[name], labels.select(labels.annotator == name), starts[name])
+    adapted = adapted.with_head(head)
+    if (housed := np.isin(labels.annotator, list(homes))).any():
+        _move_between_clusters(model, adapted, labels.select(housed), homes)
+    return adapted
 
 
 def _reopened(model: RewardModel, names: set[str], staying: Collection[str]) -> RewardModel:
@@ -108,10 +139,13 @@ def _without_members(model: RewardModel, names: Collection[str], erased: bool) -
     return RewardModel(model.backbone, head, model.member_kind, members, annotators, clusters)
 
 
-def _revised(head: Head, member: int, labels: Labels, start: tuple[torch.Tensor, torch.Tensor]) -> Head:
+def _revised(head: Head, member: int, labels: Labels, start: Prior) -> Head:
+    """The member keeps their offset and noise, which stand in for a newcomer's meanwhile."""
     rows = list(range(head.count))
     rows[member] = head.count
-    return head.add_members(labels.texts, labels.feedback(), start).select(rows, head.member_shares())
+    raters = head.raters and head.raters.rows(torch.tensor([*range(head.count), member]))
+    added = head.replaced(raters=raters).add_members(labels.texts, labels.feedback(), start)
+    return added.replaced(raters=None).select(rows, head.member_shares()).replaced(raters=head.raters)
 
 
 def _move_between_clusters(
@@ -122,7 +156,7 @@ def _move_between_clusters(
     as_trained.clusters = (before.clusters or {}) | homes
     if before.member_kind == "cluster":
         as_trained.annotators = as_trained.clusters
-    odds = cluster_log_odds(as_trained, labels.texts, Pairs.of(feedback))
+    odds = cluster_log_odds(as_trained, labels.texts, Pairs.of(feedback), len(feedback.annotators))
     odds[range(len(odds)), [homes[name] for name in feedback.annotators]] += _HOME_LOG_ODDS
     moved = dict(zip(feedback.annotators, odds.argmax(1).tolist(), strict=True))
     adapted.clusters = (adapted.clusters or {}) | moved

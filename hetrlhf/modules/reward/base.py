@@ -177,6 +177,8 @@ class RewardModule(FeedbackModule):
         model = self.aside.measured = (self.aside.finished or self.working) if fitting else self.finish_fit()
         if model.member_kind == "axis" and feedback.axes != model.members:
             raise InputError(f"{feedback.source}: set data.axes to the model's, {model.members}")
+        if feedback.kind == "ratings" and not (model.axes or self.has_own_losses()):
+            raise InputError(f"{feedback.source}: it holds ratings, and the model learned from comparisons")
         self.aside.lookup = model.member_lookup(feedback)
         self.aside.metric = metric_for(feedback).to(self.device)
 

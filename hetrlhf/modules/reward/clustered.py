@@ -1,17 +1,21 @@
 """A head for each cluster of annotators (Alg 2)."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from hetrlhf.data.datamodule import run_seed
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.records import Feedback
+from hetrlhf.feedback.ratings import compared, on_one_axis
+from hetrlhf.feedback.records import ANONYMOUS, TRAIN, Feedback
 from hetrlhf.models.backbone import Backbone
 from hetrlhf.models.clustering import fit_clusters, require_enough_annotators
-from hetrlhf.models.head import POPULATION
+from hetrlhf.models.head import POPULATION, Head
 from hetrlhf.models.linear_head import LinearHead
 from hetrlhf.models.pairs import Pairs
+from hetrlhf.models.raters import Raters
 from hetrlhf.models.representation import Representation
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.modules.reward.shared import SharedReward
@@ -48,7 +52,11 @@ class ClusteredReward(SharedReward):
 
     def check(self, feedback: Feedback) -> None:
         super().check(feedback)
-        require_enough_annotators(feedback, self.clusters)
+        # Only those who rated two responses differently have a taste to cluster.
+        rated = feedback.kind == "ratings"
+        require_enough_annotators(
+            compared(on_one_axis(feedback).part(TRAIN)) if rated else feedback, self.clusters
+        )
         if not self.shared_run:
             return
         if (shared := read_manifest(self.shared_run)).get("member_kind") != "annotator":
@@ -89,4 +97,24 @@ class ClusteredReward(SharedReward):
         )
         log_clustering(self, found.history, self.clusters)
         cluster_of = dict(zip(training.annotators, found.cluster.clamp(min=0).tolist(), strict=True))
+        if training.kind == "ratings":
+            by_cluster = replace(training, annotator=np.append(found.cluster, ANONYMOUS)[training.annotator])
+            found.head.raters = _raters_of(found.head, representation, by_cluster)
         return RewardModel.clustered(working.backbone, found.head, cluster_of)
+
+
+@torch.no_grad()
+def _raters_of(head: Head, representation: Representation, ratings: Feedback) -> Raters:
+    """One offset for each cluster, which stands as the annotator of its people's `ratings`."""
+    raters = Raters.of(ratings := replace(ratings, annotators=[""] * head.count), head.likelihood)
+    raters.dispersions = raters.dispersions[-1].repeat(head.count + 1)
+    records = raters.records(ratings)
+    records = replace(records, weight=torch.ones(len(records)))  # these repeats are by different people
+    rewards = head(representation, records.items[:, 0], records.member)
+    # The clusters' weights were fitted to pairs, so their unit is found afresh.
+    given = torch.from_numpy(ratings.values[:, 0])
+    tried = [
+        raters.replaced(sharpness=raters.sharpness * factor).fitted(rewards, records, head.likelihood, False)
+        for factor in np.geomspace(0.25, 16, 25).tolist()
+    ]
+    return min(tried, key=lambda own: float(own.loss(head.likelihood, rewards, given, records.member).sum()))

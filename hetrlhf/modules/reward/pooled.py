@@ -1,25 +1,30 @@
 """One reward for everyone: the paper's Naive."""
 
 import copy
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 import torch
 
 from hetrlhf.data.datamodule import run_seed
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.records import Feedback
+from hetrlhf.feedback.ratings import compared, on_one_axis, require_variation
+from hetrlhf.feedback.records import TRAIN, Feedback, Kind
 from hetrlhf.functional.likelihoods import Link
-from hetrlhf.models.backbone import Backbone, BackboneConfig
+from hetrlhf.models.backbone import Backbone, BackboneConfig, open_backbone
 from hetrlhf.models.bayesian import BayesianHead
+from hetrlhf.models.config import DEPTHS
 from hetrlhf.models.descent import seeded
 from hetrlhf.models.head import Head, HeadType
 from hetrlhf.models.likelihood import Likelihood
 from hetrlhf.models.linear_head import LinearHead, starting_weights
+from hetrlhf.models.raters import Raters
 from hetrlhf.models.representation import Representation
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.models.storable import described
 from hetrlhf.modules.optimizer import OptimizerConfig
 from hetrlhf.modules.reward.base import RewardModule
+from hetrlhf.runs.manifest import source_config
 
 _WORKING_RANK = 8
 Estimator = Literal["bayesian", "plain"]
@@ -28,6 +33,7 @@ Estimator = Literal["bayesian", "plain"]
 class PooledReward(RewardModule):
     """One reward for everyone."""
 
+    kinds: ClassVar[tuple[Kind, ...]] = ("comparisons", "rankings", "ratings")
     personal: ClassVar[bool] = False
 
     def __init__(
@@ -75,6 +81,20 @@ class PooledReward(RewardModule):
         self.estimator, self.solver = estimator, solver
         self.aside.head, self.aside.likelihood = head, likelihood
 
+    def usable(self, feedback: Feedback) -> Feedback:
+        if self.has_own_losses():
+            return feedback
+        feedback = on_one_axis(feedback)
+        if len(training := feedback.part(TRAIN)):
+            require_variation(training)
+        return feedback
+
+    def load_backbone(self) -> Backbone:
+        config = source_config(self.backbone_config, for_reward=True)
+        if self.bayesian and config.frozen == 1:
+            config = replace(config, depths=config.depths or DEPTHS)
+        return open_backbone(config)
+
     def takes_steps(self) -> bool:
         return super().takes_steps() or self.solver == "sgd"
 
@@ -103,11 +123,14 @@ class PooledReward(RewardModule):
         if not isinstance(head, Head) or (self.takes_steps() and not list(head.parameters())):
             raise InputError("model.head must make a Head, with parameters unless the backbone is frozen")
         head.likelihood = copy.deepcopy(self.aside.likelihood or head.likelihood)
+        if training.kind == "ratings" and not self.has_own_losses():
+            raters = Raters.of(training, head.likelihood)
+            head.raters = raters if self.personal else raters.strangers(1)
         if started and not self.aside.head:
             unread = backbone.described(
                 training, torch.zeros(len(training.responses), backbone.parts.encoded)
             )
-            head.start = starting_weights(unread, training, head.likelihood)
+            head.start = starting_weights(unread, compared(training), head.likelihood)
         make = RewardModel.personal if self.personal else RewardModel.pooled
         return make(backbone, head, training.annotators)
 
