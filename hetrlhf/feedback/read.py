@@ -6,6 +6,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from hetrlhf.errors import InputError
+from hetrlhf.feedback.identity import canonical
 from hetrlhf.feedback.io import layouts
 from hetrlhf.feedback.io.bad_rows import Tolerance
 from hetrlhf.feedback.io.features import Features
@@ -15,6 +16,7 @@ from hetrlhf.feedback.records import (
     ANONYMOUS,
     Feedback,
     Kind,
+    Prompt,
 )
 from hetrlhf.feedback.rows import Rows
 
@@ -61,11 +63,24 @@ def read_feedback(
         feedback = feedback.noting(f"{empty:,} distinct responses are empty; they are read as empty text.")
     if feedback.annotators and (anonymous := (feedback.annotator == ANONYMOUS).sum()):
         feedback = feedback.noting(f"{anonymous:,} rows name no annotator; they stand for the population.")
+    if twins := _look_alikes(feedback.annotators):
+        feedback = feedback.noting(f"The ids {twins} look alike, and are read as two annotators.")
+    if feedback.kind in ("rankings", "opinions") and (twins := _look_alikes(feedback.prompts)):
+        feedback = feedback.noting(f"The prompts {twins} look alike, and their rows are not gathered as one.")
     for column in feedback.unread:
         feedback = feedback.noting(f"The '{column}' column is not used: every response counts alike.")
     if feedback.axes:
         feedback = feedback.noting(f"Rated axes: {', '.join(feedback.axes)}.")
     return rows.gathered(feedback)
+
+
+def _look_alikes(texts: Iterable[Prompt]) -> str | None:
+    """The first two that differ only in case, spacing or the like, as they would be quoted."""
+    seen: dict[bytes, Prompt] = {}
+    for text in texts:
+        if (first := seen.setdefault(canonical(text), text)) != text:
+            return f"{first!a:.60} and {text!a:.60}"
+    return None
 
 
 def _add_good_rows(rows: Rows, table: Table, columns: Mapping[str, str], tolerance: Tolerance) -> None:
