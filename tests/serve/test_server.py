@@ -278,7 +278,8 @@ def test_the_page_works_by_keyboard_and_on_a_phone(owner, page):
         )
 
     def shown():
-        return {f"response_{side}": page.locator(f"#{side}").text_content() for side in "ab"}
+        places = {"prompt": "#prompt", "response_a": "#a", "response_b": "#b"}  # prompts share responses
+        return {name: page.locator(place).text_content() for name, place in places.items()}
 
     page.goto(owner.post("/people", json={"annotator": "sam"}).json()["link"])
     page.wait_for_selector("#asking")
