@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import jinja2
 from fastapi import Depends, FastAPI, HTTPException, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
@@ -37,10 +38,17 @@ def make_app(access: Access, rewards: Rewards | None, labelling: Collecting | No
     app = FastAPI(title="hetrlhf", docs_url=None, redoc_url=None)
     app.middleware("http")(guarded)
     app.exception_handler(InputError)(lambda _, error: JSONResponse({"detail": str(error)}, 400))
+    app.exception_handler(RequestValidationError)(_invalid)
     _add_scoring(app, access, rewards)
     _add_people(app, access, rewards, labelling)
     _add_pages(app)
     return app
+
+
+def _invalid(_: Request, error: RequestValidationError) -> JSONResponse:
+    """FastAPI's own reply would repeat the input, which may be huge or not even text."""
+    first = error.errors()[0]
+    return JSONResponse({"detail": f"{'.'.join(map(str, first['loc']))!a:.200}: {first['msg']}"}, 422)
 
 
 def _needed[Part](part: Part | None, what: str) -> Part:

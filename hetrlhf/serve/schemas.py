@@ -6,7 +6,11 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 
 MOST_RESPONSES = 4096
 
-Id = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
+Id = Annotated[
+    str,
+    StringConstraints(strip_whitespace=True, min_length=1, max_length=200),
+    Field(coerce_numbers_to_str=True),
+]
 QuestionId = Annotated[str, StringConstraints(pattern="^[0-9a-f]{32}$")]
 Text = str | list[dict[str, Any]]
 
@@ -14,7 +18,7 @@ Text = str | list[dict[str, Any]]
 class _Strict(BaseModel):
     """A misspelt field is refused, or `anotator` would silently score for the population."""
 
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+    model_config = ConfigDict(extra="forbid")
 
 
 class Audience(_Strict):

@@ -244,6 +244,11 @@ def test_other_sites_oversized_requests_and_slips_are_refused(owner):
     good = {"prompt": "p", "responses": ["r"]}
     slips = {"anotator": "p0"}, {"annotator": "P0"}, {"member": "9"}, {"alpha": "nan"}, {"prompt": [{"a": 1}]}
     assert [owner.post("/score", json=good | slip).status_code for slip in slips] == [422, 400, 400, 400, 400]
+    for written in ('"responses": [NaN]', '"responses": ["r"], "annotator": "\\ud800"'):
+        reply = owner.post(
+            "/score", content=f'{{"prompt": "p", {written}}}', headers={"Content-Type": "application/json"}
+        )
+        assert reply.status_code == 422
     body = {"question": "0" * 32, "choice": "a"}
     assert owner.post("/answer", params={"annotator": "lee"}, json=body).status_code == 400
 

@@ -241,7 +241,9 @@ class RewardModel(nn.Module):
     def represent_samples(self, prompts: Sequence[Prompt], texts: list[str]) -> Representation:
         """A row for each of a policy's `texts`, equally many for each prompt. Tokenizers may differ."""
         items = np.arange(len(texts))[:, None]
-        prompt, nobody = items[:, 0] // (len(texts) // len(prompts)), np.full(len(texts), ANONYMOUS)
+        distinct = {own: at for at, own in enumerate(dict.fromkeys(prompts))}
+        prompt = np.array([distinct[own] for own in prompts]).repeat(len(texts) // len(prompts))
+        nobody = np.full(len(texts), ANONYMOUS)
         records = (prompt, nobody, items, items[:, :0], np.full(len(texts), UNSPLIT), items)
-        feedback = Feedback("demonstrations", list(prompts), texts, prompt, [], *records)
+        feedback = Feedback("demonstrations", list(distinct), texts, prompt, [], *records)
         return self.backbone.represent(feedback, logger.debug)  # or each rollout would warn
