@@ -63,7 +63,7 @@ class Store:
     def answers(self, annotator: str) -> list[Answer]:
         query = f"SELECT {', '.join(Answer._fields)} FROM answers WHERE annotator = ? ORDER BY rowid"
         with self._transaction() as database:
-            return list(map(Answer._make, database.execute(query, (annotator,))))
+            return [Answer(*row) for row in database.execute(query, (annotator,))]
 
     def add(self, annotator: str, answer: Answer) -> None:
         """A person has one answer to a pair: their latest."""

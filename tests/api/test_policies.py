@@ -230,7 +230,7 @@ def test_the_commands(tiny_model, votes, reward_run, tmp_path, capsys):
     assert main(["evaluate", *common]) == 0
     assert json.loads(out.read_text())["members"].keys() == {"0", "1"}
     assert "of 2 members lose" in capsys.readouterr().out
-    assert main(["score", run, str(votes), "--out", str(out)]) == 2
+    assert main(["ask", run, str(votes), "--annotator", "new", "--out", str(out)]) == 2
     assert "a reward run is needed here, and this is a policy run" in capsys.readouterr().err
 
 

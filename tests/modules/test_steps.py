@@ -68,7 +68,8 @@ def test_an_untrained_policy_and_its_reference_draw_the_same_samples(tiny_model)
 
 def test_other_columns_do_not_change_what_sft_learns_from(tiny_model):
     rows = [
-        {"prompt": "p", "response": "x" * at, "score": at % 2 or None, "split": "train"} for at in range(1, 7)
+        {"prompt": "p", "response": "x" * at, "grammar": at % 2 or None, "split": "train"}
+        for at in range(1, 7)
     ]
     data, backbone = FeedbackDataModule(rows), BackboneConfig(tiny_model(language_head=True))
     modules = [AxesReward(backbone), SFT(PreviewConfig(0), backbone=backbone)]

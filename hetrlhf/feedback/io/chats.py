@@ -41,7 +41,7 @@ def column(table: Table, name: str) -> Coded:
 
 def text_or_messages(cell: Any) -> Prompt:
     if isinstance(cell, str):
-        return cells.within_limit(cell)
+        return cells.within_limit(cell if isinstance(cell, Structured) else str(cell))  # not NumPy's kind
     if cell is None:
         raise ValueError("is missing")
     listed = cell if isinstance(cell, list | tuple | np.ndarray) else [cell]
