@@ -42,6 +42,14 @@ COMMAND_LINES = {
 }
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _short_chains():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hetrlhf.analysis.validation._FOLD_STEPS", 100)
+        patch.setattr("hetrlhf.analysis.study._FINAL_STEPS", (300, 300))
+        yield
+
+
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     folder = cases.write_inputs(tmp_path_factory.mktemp("inputs"))

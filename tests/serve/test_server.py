@@ -15,6 +15,10 @@ import pytest
 import hetrlhf
 from hetrlhf.cli.main import main
 from hetrlhf.feedback.read import read_feedback
+from hetrlhf.models.backbone import Backbone, BackboneConfig
+from hetrlhf.models.bayesian import fit_bayesian_head
+from hetrlhf.models.reward import RewardModel
+from hetrlhf.runs.folder import save
 from hetrlhf.serve.openrlhf import rows_of
 from tests import tiny
 from tests.serve.servers import POOL, SIMULATED, bearer, choice_of, free_port, running
@@ -40,11 +44,40 @@ def folder(tmp_path_factory):
     return folder
 
 
+def wait_for_count(page, answers):
+    page.wait_for_function(
+        f"document.body.ariaBusy == 'false' && progress.innerText.includes('· {answers} ')"
+    )
+
+
+def shown(page):
+    places = {"prompt": "#prompt", "response_a": "#a", "response_b": "#b"}  # prompts share responses
+    return {name: page.locator(place).text_content() for name, place in places.items()}
+
+
 @pytest.fixture(scope="module")
-def collected(folder):
-    """Twelve people label at once, and the server is killed three times. Gives what it acknowledged."""
+def collected(folder, page):
+    """The answers that were acknowledged, from an empty store on.
+
+    One person labels on the page, and then twelve at once. The server is killed four times meanwhile.
+    """
     arguments = "--pool", folder / "pool.jsonl", "--store", folder / "first.sqlite", "--port", free_port()
-    acknowledged, given_up = [], threading.Event()
+    acknowledged, given_up, work = [], threading.Event(), []
+
+    def label_on_the_page():
+        question = shown(page)
+        page.keyboard.press((choice := choice_of(12, question))[0])
+        # The page does not show the space that each plan begins with.
+        acknowledged.append(("p12", f" {question['response_a']}", f" {question['response_b']}", choice))
+
+    with running(folder, *arguments) as owner:
+        page.goto(owner.post("/people", json={"annotator": "p12"}).json()["link"])
+        for count in range(19):
+            wait_for_count(page, count)
+            label_on_the_page()
+        wait_for_count(page, 19)
+    label_on_the_page()
+    page.wait_for_selector("#problem")
 
     def label(person, address, key):
         def call(method, path, **options):
@@ -64,9 +97,10 @@ def collected(folder):
 
     with ThreadPoolExecutor(12) as people:
         try:
-            for enough in (60, 150, 240, 360):
+            for enough in (80, 170, 260, 380):
                 with running(folder, *arguments) as owner:
-                    if not acknowledged:
+                    if not work:
+                        wait_for_count(page, 20)
                         keys = [
                             owner.post("/people", json={"annotator": f"p{at}"}).json()["key"]
                             for at in range(12)
@@ -87,27 +121,32 @@ def verdict(folder, collected, tiny_model):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("hetrlhf.analysis.validation._FOLD_STEPS", 150)
         patch.setattr("hetrlhf.analysis.study._FINAL_STEPS", (300, 300))
-        backbone = tiny_model("bert")
-        assert (
-            main(
-                [
-                    "compare",
-                    str(folder / "first.sqlite"),
-                    "--backbone",
-                    backbone,
-                    "--out",
-                    str(folder / "out"),
-                ]
-            )
-            == 0
-        )
+        arguments = folder / "first.sqlite", "--backbone", tiny_model("bert"), "--out", folder / "out"
+        assert main(["compare", *map(str, arguments)]) == 0
     return folder / "out"
 
 
 @pytest.fixture(scope="module")
-def owner(folder, verdict):
+def trained(folder, tiny_model):
+    """From fixed labels, since which pairs are collected depends on who comes first."""
+    rows = [
+        {"prompt": row["prompt"], "annotator": f"p{at // 40}"}
+        | {side: row[side] + MARKUP for side in ("chosen", "rejected")}
+        for at, row in enumerate(SIMULATED.rows[: 12 * 40])
+    ]
+    feedback, backbone = read_feedback(rows), Backbone(BackboneConfig(tiny_model("bert"), frozen=1))
+    head = fit_bayesian_head(texts := backbone.represent(feedback), feedback)
+    clusters = {name: at % 2 for at, name in enumerate(feedback.annotators)}
+    model = RewardModel.personal(backbone, head, feedback.annotators, clusters)
+    model.summarise(texts, feedback)
+    save(model, folder / "trained")
+    return folder / "trained"
+
+
+@pytest.fixture(scope="module")
+def owner(folder, trained):
     with running(
-        folder, verdict / "best", "--pool", folder / "pool.jsonl", "--store", folder / "later.db", "--port", 0
+        folder, trained, "--pool", folder / "pool.jsonl", "--store", folder / "later.db", "--port", 0
     ) as client:
         yield client
 
@@ -147,8 +186,8 @@ def test_the_first_labels_give_a_verdict(verdict):
     assert '"finding": "disagree"' in (verdict / "results.json").read_text()
 
 
-def test_a_person_is_scored_as_adapt_would(owner, verdict, tmp_path):
-    run = hetrlhf.load(verdict / "best")
+def test_a_person_is_scored_as_adapt_would(owner, trained, tmp_path):
+    run = hetrlhf.load(trained)
     assert scored(owner, annotator="dana")["rewards"] == rewards(run)
     first, _ = answer(owner, "dana", 13, 3)
     assert scored(owner, annotator="dana")["rewards"] == rewards(hetrlhf.adapt(run, first), "dana")
@@ -174,8 +213,8 @@ def test_a_person_is_scored_as_adapt_would(owner, verdict, tmp_path):
     assert ranked["rewards"] == rewards(run, "dana", profile=tmp_path / "dana")
 
 
-def test_clusters_alphas_and_many_clients_at_once(owner, verdict):
-    run = hetrlhf.load(verdict / "best")
+def test_clusters_alphas_and_many_clients_at_once(owner, trained):
+    run = hetrlhf.load(trained)
     assert scored(owner, alpha="-inf")["rewards"] == rewards(run, alpha=-np.inf)
     assert scored(owner, annotator="p0")["rewards"] == rewards(run, "p0")
     alike = [rewards(run, name).expected for name, own in run.clusters.items() if own == 1]
@@ -186,7 +225,7 @@ def test_clusters_alphas_and_many_clients_at_once(owner, verdict):
     assert found == [pytest.approx(run.score(**body).tolist(), abs=1e-3) for body in bodies]
 
 
-def test_openrlhf_gets_rewards_by_a_key_that_only_scores(owner, verdict, folder):
+def test_openrlhf_gets_rewards_by_a_key_that_only_scores(owner, trained, folder):
     address = (folder / "printed.txt").read_text().split("OpenRLHF: ")[1].split()[0]
     prompt = "<|im_start|>user\nPlan.<|im_end|>\n<|im_start|>assistant\n"
     body = {
@@ -196,7 +235,7 @@ def test_openrlhf_gets_rewards_by_a_key_that_only_scores(owner, verdict, folder)
     }
     reply = httpx.post(f"{address}&annotator=p0", json=body, trust_env=False).json()
     chat = [{"role": "user", "content": "Plan."}]
-    expected = hetrlhf.load(verdict / "best").score(chat, PLANS, "p0").tolist()
+    expected = hetrlhf.load(trained).score(chat, PLANS, "p0").tolist()
     assert reply["rewards"] == reply["scores"] == pytest.approx(expected, abs=1e-3)
     assert owner.get("/people", headers=bearer(address.split("=")[1])).status_code == 401
 
@@ -253,23 +292,23 @@ def test_other_sites_oversized_requests_and_slips_are_refused(owner):
     assert owner.post("/answer", params={"annotator": "lee"}, json=body).status_code == 400
 
 
-def test_a_deleted_person_leaves_no_trace(owner, verdict, folder):
+def test_a_deleted_person_leaves_no_trace(owner, trained, folder):
     key = owner.post("/people", json={"annotator": "leaver"}).json()["key"]
     answer(owner, "leaver", 0, 3)
-    assert scored(owner, annotator="leaver")["rewards"] != rewards(verdict / "best")
+    assert scored(owner, annotator="leaver")["rewards"] != rewards(trained)
     assert owner.delete("/people", params={"annotator": "leaver"}).json() == {
         "deleted": True,
         "in_run": False,
     }
-    assert scored(owner, annotator="leaver")["rewards"] == rewards(verdict / "best")
+    assert scored(owner, annotator="leaver")["rewards"] == rewards(trained)
     assert owner.get("/question", headers=bearer(key)).status_code == 401
     assert b"leaver" not in (folder / "later.db").read_bytes()
 
 
-def test_answers_outlast_their_pool(owner, verdict, folder, tmp_path):
+def test_answers_outlast_their_pool(owner, trained, folder, tmp_path):
     answer(owner, "kim", 1, 4)
     shutil.copy(folder / "later.db", tmp_path / "copy.db")
-    with running(tmp_path, verdict / "best", "--store", tmp_path / "copy.db", "--port", 0) as later:
+    with running(tmp_path, trained, "--store", tmp_path / "copy.db", "--port", 0) as later:
         assert scored(later, annotator="kim")["rewards"] == pytest.approx(
             scored(owner, annotator="kim")["rewards"], abs=1e-3
         )
@@ -278,24 +317,18 @@ def test_answers_outlast_their_pool(owner, verdict, folder, tmp_path):
 def test_the_page_works_by_keyboard_and_on_a_phone(owner, page):
     def press(key, answers):
         page.keyboard.press(key)
-        page.wait_for_function(
-            f"document.body.ariaBusy == 'false' && progress.innerText.includes('· {answers} ')"
-        )
-
-    def shown():
-        places = {"prompt": "#prompt", "response_a": "#a", "response_b": "#b"}  # prompts share responses
-        return {name: page.locator(place).text_content() for name, place in places.items()}
+        wait_for_count(page, answers)
 
     page.goto(owner.post("/people", json={"annotator": "sam"}).json()["link"])
     page.wait_for_selector("#asking")
-    first = shown()
+    first = shown(page)
     press("t", 1)
     press("u", 0)
-    assert shown() == first and MARKUP in first["response_a"]
+    assert shown(page) == first and MARKUP in first["response_a"]
     press("s", 0)
-    assert shown() != first
+    assert shown(page) != first
     for count in range(1, 9):
-        press(choice_of(0, shown())[0], count)
+        press(choice_of(0, shown(page))[0], count)
     page.set_viewport_size({"width": 360, "height": 740})
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     page.click("[data-action=a]")
