@@ -219,8 +219,12 @@ def _csv_rows(
 def _is_several_rows(cells: list[str], delimiter: str) -> bool:
     """Two stray quotes join all the lines between them. In prose, a space follows a comma."""
     separator = re.compile(f"{re.escape(delimiter)}(?! )")
-    lines = "\0".join(separator.sub("\0", cell) for cell in cells).split("\n")
-    return len(cells) > 2 and all(line.count("\0") == len(cells) - 1 for line in lines if line)
+    lines = [line for line in "\0".join(separator.sub("\0", cell) for cell in cells).split("\n") if line]
+    tight = [line.count("\0") for line in lines]
+    # Cells may begin with a space too. Then it takes a whole line between the quotes to tell.
+    spaced = [count and count + line.count(delimiter) for count, line in zip(tight, lines, strict=True)]
+    separators = {len(cells) - 1}
+    return len(cells) > 2 and (set(tight) == separators or (len(lines) > 2 and set(spaced) == separators))
 
 
 def _read_parquet(file: IO[bytes], name: str) -> Iterator[Table]:
