@@ -1,4 +1,4 @@
-"""Time every command beside a peer, with peak memory. docs/timings.md has the method and the results.
+"""Time every command beside a peer, with peak memory. Text is made up, and annotators are simulated.
 
     python benchmarks/commands [JOB_PATTERN ...] [--work FOLDER] [--list] [--prepare]
 

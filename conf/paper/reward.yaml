@@ -4,7 +4,7 @@ model:
   init_args:
     estimator: plain
     ridge: 0
-    bound: 4  # Assumption 1's B, to which the paper gives no value
+    bound: 4  # Assumption 1's B, to which the paper gives no value. Unbounded, EM overfits few rows
     backbone:
       name: CarperAI/openai_summarize_tldr_sft
       tokenizer: EleutherAI/gpt-j-6b  # that model comes without one

@@ -1,16 +1,23 @@
 import importlib
 import json
+import math
 import re
 import runpy
 import shlex
+import shutil
+import sys
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import Mock
 
+import pandas
 import pytest
 
 import hetrlhf
 from hetrlhf.cli.main import COMMANDS, main
+from hetrlhf.feedback.read import read_feedback
 from hetrlhf.runtime import pretrained
+from tests import tiny
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -21,6 +28,10 @@ NOT_RUN = ("bin/test", "bin/setup", "pip", "source")
 def commands(page):
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     return [shlex.split(line, comments=True) for line in "".join(blocks).replace("\\\n", "").splitlines()]
+
+
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 @pytest.fixture
@@ -62,7 +73,7 @@ def test_a_new_head_likelihood_and_rule_go_through_fit_compare_adapt_and_ppo(sta
     monkeypatch.setattr("hetrlhf.analysis.validation._FOLD_STEPS", 60)
     monkeypatch.setattr("hetrlhf.analysis.study._FINAL_STEPS", (300, 300))
     runpy.run_path(str(ROOT / "examples/simulated_votes.py"))
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/write-your-own.md").read_text(), re.DOTALL)
+    blocks = python_blocks("docs/write-your-own.md")
     exec("\n".join(blocks), page := {"__name__": "reader"})
     assert len(blocks[0].splitlines()) < 40
 
@@ -93,6 +104,35 @@ def test_a_new_head_likelihood_and_rule_go_through_fit_compare_adapt_and_ppo(sta
         assert json.loads(Path(f"{run}-policy/metrics.json").read_text())["validation"]["kl"] != 0
 
 
+def test_the_programs_of_the_first_release_still_run(stand_ins, monkeypatch):
+    """In order, given the names and files that they take for granted. Another test runs TRL itself."""
+    monkeypatch.setitem(sys.modules, "trl", trl := Mock())
+    rows = tiny.simulated_rows(split=None, annotators=3, labels=8, prompts=3)
+    people = ["alice", "ann", "bob"]
+    rows = [row | {"annotator": people[int(row["annotator"][-1])]} for row in rows]
+    prompt, responses = rows[0]["prompt"], [rows[0]["chosen"], rows[0]["rejected"]]
+    candidates = [{"prompt": prompt, "response": response} for response in responses]
+    tiny.write_rows(Path("training.jsonl"), rows)
+    for name, table in {"votes": rows, "held_out": rows[:4], "prompts": [{"prompt": prompt}]}.items():
+        pandas.DataFrame(table).to_csv(f"{name}.csv", index=False)
+    settings = {"data.path": "votes.csv", "data.validation_share": 0, "model.backbone.frozen": 1}
+    model = hetrlhf.fit("conf/reward/shared.yaml", settings, run_dir="result/best").model
+    shutil.copytree("result/best", "lightning_logs/votes")
+
+    page = {"run": "result/best", "prompt": prompt, "prompts": [prompt], "candidates": candidates}
+    page |= {"backbone": model.backbone, "feedback": read_feedback(rows), "my_weights": [1, 0]}
+    page |= {"answers": [row | {"annotator": "dana"} for row in rows[:5]]}
+    for program in python_blocks("tests/docs/released_programs.md"):
+        page["responses"] = candidates if "hetrlhf.ask" in program else responses
+        exec(program, page)
+    assert sum(page["found"].probabilities) == pytest.approx(1)
+    assert set(hetrlhf.load("runs/clustered").clusters) == set(people)
+    assert hetrlhf.generate("runs/fair", "prompts.csv", max_new_tokens=2)[0]["prompt"] == prompt
+    rewards = trl.GRPOTrainer.call_args.kwargs["reward_funcs"](prompts=[prompt] * 2, completions=responses)
+    fair = hetrlhf.score("result/best", candidates, alpha=-math.inf)
+    assert rewards == pytest.approx([row["reward"] for row in fair], abs=1e-4)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
@@ -104,13 +144,13 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page_and_the_reference_every_command():
-    readme, reference = ((ROOT / page).read_text() for page in ("README.md", "docs/commands.md"))
+    readme, reference = ((ROOT / page).read_text() for page in ("README.md", "docs/reference.md"))
     assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
     assert [command for command in COMMANDS if f"`{command} " not in reference] == []
 
 
 def test_the_map_of_the_paper_names_real_code():
-    names = re.findall(r"`([^`]+)`", (ROOT / "docs/paper.md").read_text())
+    names = re.findall(r"`([^`\n]+)`", (ROOT / "docs/paper.md").read_text())
     for path in (name for name in names if "/" in name):
         assert (ROOT / ("" if path.startswith("conf/") else "hetrlhf") / path).exists(), path
     for name in (name for name in names if re.fullmatch(r"(functional|convex|models)(\.\w+)+", name)):
