@@ -32,8 +32,8 @@ PEERS = {"lore": LoRe, "pal": PAL, "vpl": VPL}
 # The search starts in the middle of each list. Besides these, every fit chooses its own number of steps.
 GRIDS = {
     "lore": {"rank": [2, 6, 16], "ridge": [0.004, 0.02, 0.1, 0.4, 1.5, 6.0, 25.0]},
-    "pal": {"scale": [0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0], "prototypes": [6]},
-    "vpl": {"ridge": [0.3, 3, 20, 120, 600, 3000, 15000], "beta": [0.01]},
+    "pal": {"scale": [0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 16.0], "prototypes": [2, 6, 16]},
+    "vpl": {"ridge": [0.3, 3, 20, 120, 600, 3000, 15000], "beta": [0.001, 0.01, 0.1]},
 }
 CHOSEN = Path(__file__).with_suffix(".json")
 _ENOUGH_TO_CHOOSE = 600
