@@ -1,6 +1,7 @@
 """Conversations as (role, content) pairs, whose content may stand for more than words."""
 
 import json
+from itertools import pairwise
 from typing import Any, Self
 
 Message = dict[str, Any]
@@ -45,6 +46,12 @@ def as_messages(turns: Messages) -> list[Message]:
         for role, text in turns
         for message in (text.messages if isinstance(text, Structured) else [{"role": role, "content": text}])
     ]
+
+
+def interruptions(messages: list[Message]) -> list[tuple[int, int]]:
+    """The range of each run of messages between two of the assistant's."""
+    own = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    return [(before + 1, after) for before, after in pairwise(own) if after > before + 1]
 
 
 def with_calls(message: Message) -> str:

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from datetime import datetime
 from functools import cached_property, lru_cache
 from itertools import takewhile
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.messages import REASONING, TOOLS, Message, Messages, as_messages, with_calls
+from hetrlhf.feedback.messages import REASONING, TOOLS, Message, Messages, Structured, as_messages, with_calls
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +69,32 @@ class Chat:
         last = max((found.span() for found in self.special.finditer(finished)), default=(0, 0))
         return finished[last[0] :] if self.frame.after and not finished[last[1] :].strip() else ""
 
+    def interruption(
+        self, prompt: Messages, reply: list[Message], first: int, stop: int, ends: Container[str]
+    ) -> tuple[int, int]:
+        """Where others' messages `reply[first:stop]` lie in the finished conversation.
+
+        That is from the token that closes the turn before them, one of `ends` if there is one, to the end of
+        the generation prompt after them. Templates write a turn otherwise once more follow it, so a message
+        is found by what changes with it.
+        """
+
+        def written(messages: list[Message], open_reply: bool = False) -> str:
+            return self._written((*prompt, ("assistant", Structured(messages))), open_reply)
+
+        def after(changed: range, upto: int | None = None) -> str:
+            other = [_changed(each) if at in changed else each for at, each in enumerate(reply)]
+            backwards = (written(messages[:upto], upto is not None)[::-1] for messages in (reply, other))
+            text = next(backwards)
+            return text[: _shared(text, next(backwards))][::-1]
+
+        size, theirs = len(written(reply)), range(first, stop)
+        since, rest = after(range(first - 1, first)), after(theirs)
+        marks = self.special.finditer(since, 0, max(len(since) - len(rest), 0))
+        closing = min(marks, key=lambda mark: mark[0] not in ends, default=None)
+        start = size - len(since) + (closing.end() if closing else 0)
+        return start, max(start, size - len(rest) + _shared(rest, after(theirs, stop)))
+
     @cached_property
     def frame(self) -> Frame:
         before, _, after = self.finished(_ASKED, _ANSWER).rpartition(_ANSWER)
@@ -78,7 +104,7 @@ class Chat:
     def _unshared(self) -> int:
         """How much of the generation prompt a finished turn lacks, such as an opened think block."""
         opening, finished = self.opening(_ASKED), self.finished(_ASKED, _ANSWER)
-        return len(opening) - sum(takewhile(bool, map(str.__eq__, opening, finished)))
+        return len(opening) - _shared(opening, finished)
 
     @cached_property
     def _needs_parts(self) -> bool:
@@ -175,6 +201,20 @@ def _calls_as_text(message: Message) -> Message:
     return {name: message[name] for name in message if name != "tool_calls"} | {
         "content": with_calls(message)
     }
+
+
+def _shared(first: str, second: str) -> int:
+    """The length of what both begin with."""
+    return sum(takewhile(bool, map(str.__eq__, first, second)))
+
+
+def _changed(message: Message) -> Message:
+    """With another ending."""
+    if "tool_calls" not in message:
+        return message | {"content": _ANSWER}
+    *calls, last = message["tool_calls"]
+    function = last["function"] | {"arguments": {_QUESTION: _ANSWER}}
+    return message | {"tool_calls": [*calls, last | {"function": function}]}
 
 
 def _renamed(tool: Message) -> Message:

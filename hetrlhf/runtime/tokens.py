@@ -34,6 +34,15 @@ class Tokens(NamedTuple):
     truncated: bool = False
     variant: int = 0
     """Tells apart copies of a text that pass through the model under different weights."""
+    others: tuple[tuple[int, int], ...] = ()
+    """The ranges of the response's tokens that a user or a tool wrote, with the template's around them."""
+
+    def own(self) -> np.ndarray:
+        """Which of the response's tokens the assistant wrote: [tokens] bool."""
+        own = np.ones(count(self.response), bool)
+        for start, stop in self.others:
+            own[start:stop] = False
+        return own
 
 
 def to_bytes(ids: Sequence[int]) -> bytes:
@@ -166,7 +175,7 @@ class TextEncoder:
             reused.append(opened[prompt] if cut else b"")
         tokens = self._tokenize(texts, special_as_text=False)
         for whole, before_ids, turn in zip(reused, tokens, tokens, strict=True):
-            split = _shared_bytes(before_ids, turn)
+            split = shared_bytes(before_ids, turn)
             yield whole[: len(whole) - len(before_ids)] + turn[:split], turn[split:]
 
     def _turn(self, finished: str) -> str:
@@ -239,7 +248,7 @@ class ClassifierEncoder(TextEncoder):
         texts = self._tokenize(self._prefixed([_as_text(prompts[at]) + text for at, text in items]), True)
         for joined, apart in zip(plain, super()._items(replace(feedback, prompts=prompts)), strict=True):
             if joined and (whole := self._start + next(texts) + to_bytes(self.closing)):
-                split = min(_shared_bytes(apart[0], whole), len(whole) - TOKEN_BYTES)
+                split = min(shared_bytes(apart[0], whole), len(whole) - TOKEN_BYTES)
                 apart = whole[:split], whole[split:]
             yield apart
 
@@ -303,7 +312,7 @@ def _ends(text: bytes, room: int) -> bytes:
     return text[: (room + 1) // 2 * TOKEN_BYTES] + text[len(text) - room // 2 * TOKEN_BYTES :]
 
 
-def _shared_bytes(first: bytes, second: bytes) -> int:
+def shared_bytes(first: bytes, second: bytes) -> int:
     """The length of the tokens that both begin with."""
     if second.startswith(first):
         return len(first)

@@ -13,7 +13,7 @@ from hetrlhf.models.policy.model import REFERENCE, Policy
 from hetrlhf.models.representation import Representation
 from hetrlhf.runtime.packed_model import PackedModel
 from hetrlhf.runtime.packing import encoded_length
-from hetrlhf.runtime.tokens import Tokens
+from hetrlhf.runtime.tokens import Tokens, to_bytes
 from hetrlhf.training.ranks import over_ranks
 
 NEVER = -1
@@ -108,7 +108,9 @@ class ReferenceBank(TokenBank):
     def reference(self, items: np.ndarray) -> Tensor:
         """[items], on the CPU. Packed as in training, so that rounding cancels in the first ratios."""
         cache = self.backbone.reference_cache
-        unknown = {item: self.tokens[item][:2] for item in items[self._known[items].isnan().numpy()].tolist()}
+        unknown = {
+            item: _key(self.tokens[item]) for item in items[self._known[items].isnan().numpy()].tolist()
+        }
         stored = cache.get(unknown.values()) if cache and unknown else {}
         for item in [item for item, key in unknown.items() if key in stored]:
             self._known[item] = stored[unknown.pop(item)][0]
@@ -118,3 +120,8 @@ class ReferenceBank(TokenBank):
             if cache:
                 cache.put({key: self._known[item, None] for item, key in unknown.items()})
         return self._known[items]
+
+
+def _key(item: Tokens) -> tuple[bytes, bytes]:
+    """All that a log probability depends on. No token's id is negative."""
+    return item.prompt, item.response + b"".join(to_bytes([-1, *own]) for own in item.others)

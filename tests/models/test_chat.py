@@ -105,6 +105,38 @@ def test_a_call_is_written_as_the_template_writes_it(name):
     )
 
 
+def learned(policy, later):
+    """What counts of a dialogue that parts from another at its first reply."""
+    row = {"prompt": ASKED, "chosen": later, "rejected": [{"role": "assistant", "content": "No."}]}
+    item = policy.encode(read_feedback([row]))[0]
+    return TOKENIZER.decode(to_ids(item.response)[item.own()])
+
+
+DIALOGUE = [
+    {"role": "assistant", "content": "Where to?"},
+    {"role": "user", "content": " Lisbon, says the user. "},
+    call("forecast"),
+    {"role": "tool", "content": "Rain, says the tool.", "tool_call_id": "call12345"},
+    {"role": "assistant", "content": "Where to?"},
+    {"role": "user", "content": "Where to? says the user"},
+    {"role": "assistant", "content": "Take the train."},
+]
+
+
+@pytest.mark.parametrize("name", [None, *(name for name in TEMPLATES if "_training" not in name)])
+def test_only_the_assistants_turns_are_learned(name):
+    own = learned(encoders(name)[1], DIALOGUE)
+    assert own.count("Where to?") == 2 and all(word in own for word in ("forecast", "Oslo", "the train."))
+    assert not re.search("says|Lisbon|Rain|INST", own)
+
+
+def test_the_end_of_each_turn_is_learned_and_its_header_is_not():
+    turns = [*DIALOGUE[:2], DIALOGUE[-1]]
+    assert learned(encoders("qwen2_5")[1], turns) == "Where to?<|im_end|>Take the train.<|im_end|>"
+    assert learned(encoders("llama3")[1], turns) == "Where to?<|eot_id|>Take the train.<|eot_id|>"
+    assert learned(encoders(None)[1], turns) == f"Where to? Take the train.{TOKENIZER.eos_token}"
+
+
 def test_without_a_template_calls_and_tools_are_text():
     reward, _ = encoders(None)
     [item] = reward.encode(read_feedback([{"tools": TOOLS, "prompt": ASKED, "response": [call("forecast")]}]))

@@ -85,6 +85,15 @@ def test_any_packing_gives_each_item_its_own_log_probabilities(llama, pairs):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
+def test_others_tokens_are_read_and_do_not_count(llama):
+    (policy, model), prompt, response = llama, [2, 3], [4, 5, 3, 2, 4, 1]
+    whole = Tokens(to_bytes(prompt), to_bytes(response))
+    with torch.no_grad():
+        found = policy([whole._replace(others=((1, 3), (4, 5))), whole]).sum((1, 2)).double()
+    plain = words.plain_log_probability(model, prompt, response)
+    torch.testing.assert_close(found, torch.stack([plain[[0, 3, 5]].sum(), plain.sum()]), atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("held_logits", [2**27, 1])
 def test_the_gradient_is_that_of_transformers(held_logits, tiny_model, monkeypatch):
     monkeypatch.setattr(vocabulary, "_HELD_LOGITS", held_logits)

@@ -115,7 +115,7 @@ class Policy(PackedModel):
         self.__dict__.pop("reference_cache", None)
 
     def forward(self, items: Sequence[Tokens], member: int = 0, critic: Critic | None = None) -> Tensor:
-        """Each response token's log probability, 0 past the end: [items, tokens, 1] float32.
+        """Each response token's log probability, 0 past the end and in others' turns: [items, tokens, 1].
 
         With a `critic` there is a second column: the value of the state that the token was drawn in.
         """
@@ -191,6 +191,8 @@ class Policy(PackedModel):
         targets = torch.tensor(to_ids(b"".join(item.response for item in pack.items)), device=device).long()
         model = self.side(request.member)[0]
         columns = [vocabulary.log_probabilities(model, passes, states, targets, self.temperature)]
+        if any(item.others for item in pack.items):
+            columns[0] = columns[0] * torch.tensor(np.concatenate([i.own() for i in pack.items])).to(device)
         return torch.stack([*columns, request.critic(states)] if request.critic else columns, -1)
 
     def _trunk(self, passes: Passes, pack: Pack) -> Tensor | None:

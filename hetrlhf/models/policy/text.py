@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.messages import Prompt
+from hetrlhf.feedback.messages import Prompt, Structured, interruptions
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.runtime.config import RuntimeConfig
-from hetrlhf.runtime.tokens import TOKEN_BYTES, TextEncoder, Tokens, count, to_bytes, to_ids
+from hetrlhf.runtime.tokens import TOKEN_BYTES, TextEncoder, Tokens, count, shared_bytes, to_bytes, to_ids
 
 _PROMPT_SHARE = 8  # however long a response is, its prompt keeps an eighth of the length
 
@@ -50,7 +50,10 @@ class PolicyText(TextEncoder):
             if not self._rendered(asked := feedback.prompts[index], text):
                 whole += to_bytes([self.end_of_text if isinstance(asked, str) else self.end_of_turn])
             room = self.max_length - min(count(prompt), max(self.max_length // _PROMPT_SHARE, 1))
-            items.append(self._fit(prompt or self._nothing, whole[: room * TOKEN_BYTES], count(whole) > room))
+            item = self._fit(prompt or self._nothing, whole[: room * TOKEN_BYTES], count(whole) > room)
+            if isinstance(text, Structured):
+                item = item._replace(others=self._others(asked, text, prompt, whole))
+            items.append(item)
         return items
 
     def prompts(self, prompts: Sequence[Prompt]) -> list[bytes]:
@@ -79,6 +82,24 @@ class PolicyText(TextEncoder):
             if self._rendered(prompt, texts[at]):
                 texts[at] = texts[at].removeprefix(self.chat.frame.before).removesuffix(self._closing)
         return texts
+
+    def _others(self, asked: Any, reply: Structured, prompt: bytes, whole: bytes) -> tuple[Any, ...]:
+        """`Tokens.others`, for a reply whose tokens are `whole`."""
+        messages, rendered = reply.messages, self._rendered(asked, reply)
+        if not (runs := interruptions(messages)):
+            return ()
+        if rendered:
+            ends = self.tokenizer.convert_ids_to_tokens(self.stops)
+            text = self.chat.finished(asked, reply)
+            texts = [text[:at] for run in runs for at in self.chat.interruption(asked, messages, *run, ends)]
+        else:
+            prompt, opened = b"", [{"role": "assistant", "content": ""}]
+            texts = []
+            for first, stop in runs:
+                texts += [Structured(messages[:first]), Structured(messages[:stop] + opened).rstrip()]
+        before = self._tokenize(list(map(str, texts)), special_as_text=not rendered)
+        places = [max(shared_bytes(own, prompt + whole) - len(prompt), 0) // TOKEN_BYTES for own in before]
+        return tuple(zip(places[::2], places[1::2], strict=True))
 
     def _turn(self, finished: str) -> str:
         ending = self.chat.ending(finished)

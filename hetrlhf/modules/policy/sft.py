@@ -10,7 +10,6 @@ from hetrlhf.data.datamodule import leave_out
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import TRAIN, Feedback
 from hetrlhf.modules.policy.offline import OfflinePolicy
-from hetrlhf.runtime.tokens import count
 
 
 class SFT(OfflinePolicy):
@@ -40,7 +39,7 @@ class SFT(OfflinePolicy):
     def build(self, feedback: Feedback) -> None:
         tokens = self.rows.bank.tokens
         self._mean_length = float(
-            np.mean([count(tokens[item].response) for item in feedback.part(TRAIN).items[:, 0]])
+            np.mean([tokens[item].own().sum() for item in feedback.part(TRAIN).items[:, 0]])
         )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
