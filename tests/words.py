@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from hetrlhf.models.backbone import Backbone, BackboneConfig
-from hetrlhf.models.head import BasisHead
+from hetrlhf.models.basis_head import BasisHead
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.runtime.tokens import Tokens, to_bytes
 

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.functional.likelihoods import rating_loss
-from hetrlhf.models.head import BasisHead, with_population
+from hetrlhf.models.basis_head import BasisHead
+from hetrlhf.models.head import with_population
 from hetrlhf.models.laplace import Observations
 from hetrlhf.models.likelihood import SquaredError
 from hetrlhf.models.linear_head import scaled_features
@@ -49,6 +50,9 @@ class AxesHead(BasisHead):
     def member_shares(self) -> Tensor:
         """The population's reward is the mean of the axes, each on the common range."""
         return self.own.new_tensor(self.scales or [1.0] * len(self.own)) / len(self.own)
+
+    def expected_ratings(self, representation: Representation, item: Tensor, member: Tensor) -> Tensor:
+        return self.all_members(representation)[item]
 
     def penalty(self) -> Tensor:
         return torch.zeros(())

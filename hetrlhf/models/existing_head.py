@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hetrlhf.errors import InputError
-from hetrlhf.models.head import BasisHead
+from hetrlhf.models.basis_head import BasisHead
 from hetrlhf.models.representation import Representation
 
 

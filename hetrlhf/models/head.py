@@ -18,10 +18,10 @@ from hetrlhf.models.descent import batches_by_member
 from hetrlhf.models.laplace import Laplace, Observations
 from hetrlhf.models.likelihood import Likelihood
 from hetrlhf.models.pairs import Pairs
-from hetrlhf.models.raters import Raters
+from hetrlhf.models.rating_head import RatingHead
 from hetrlhf.models.representation import Representation
 from hetrlhf.models.scorer import Prior, Scorer, linear_scores
-from hetrlhf.models.storable import Storable, described, rebuilt
+from hetrlhf.models.storable import described, rebuilt
 
 POPULATION = -1
 """The member that stands for anyone the head was not fitted to: the last row of `Head.weights`."""
@@ -31,7 +31,7 @@ _SAMPLED_ITEMS = 1024
 _UNSEEN_DIRECTIONS = 0.1  # their variance in all, as a share of the members' mean squared weights
 
 
-class Head(Storable):
+class Head(RatingHead):
     """Scores an item for a member, by any function of the item's features and of the member's weights.
 
     A subclass is built as `cls(width, members, ...)`, and writes `weights` and `forward`. Everything else
@@ -49,13 +49,10 @@ class Head(Storable):
     sample: Representation | None = None
     """Some training responses, for any other head."""
     laplace: Laplace | None = None
-    raters: Raters | None
-    """How each member turns a reward into a rating, for a head that learns from ratings."""
 
     def __init__(self) -> None:
         super().__init__()
         self.likelihood, self._anchors = Likelihood(), torch.zeros(0)
-        self.register_module("raters", None)
 
     def weights(self) -> Tensor:
         """All that differs between members: [members + 1, k]. The last row is the population's."""
@@ -160,17 +157,6 @@ class Head(Storable):
                 tensor.zero_()
         return head
 
-    def raters_with(self, head: "Head", representation: Representation, feedback: Feedback) -> Raters | None:
-        """`raters` for a `head` that has `feedback.annotators` after these members."""
-        if self.raters is None:
-            return None
-        added = self.raters.strangers(len(feedback.annotators))
-        if feedback.kind == "ratings":
-            records = added.records(feedback)
-            rewards = head(representation, records.items[:, 0], self.count + records.member)
-            added = added.fitted(rewards, records, self.likelihood, noise=True, population=False)
-        return self.raters.joined(added)
-
     @property
     def count(self) -> int:
         """Of members, without the population."""
@@ -202,22 +188,6 @@ class Head(Storable):
         """The chance that each member prefers the first item of its pair: [n, 2], [n] -> [n]."""
         scores = self(representation, pair, member[:, None])
         return self.likelihood.log_odds((scores[:, 0] - scores[:, 1]) * self.keenness(member)).sigmoid()
-
-    def keenness(self, member: Tensor) -> Tensor | float:
-        """What each member's margins are multiplied by, if their ratings were more or less noisy: [n]."""
-        return self.raters.keenness(member) if self.raters else 1.0
-
-    def expected_ratings(self, representation: Representation, item: Tensor, member: Tensor) -> Tensor:
-        """What each member would give each item, in the table's units: [n] twice -> [n, axes]."""
-        if self.raters is None:
-            return self.all_members(representation)[item]  # the members are axes
-        rewards = self(representation, item, member)
-        variance = self.rating_variance(representation, item, member)
-        return self.raters.expected(self.likelihood, rewards, variance, member)[:, None]
-
-    def rating_variance(self, representation: Representation, item: Tensor, member: Tensor) -> Tensor:
-        """Of the rewards, as far as `expected_ratings` should average over it: [n] twice -> [n] or []."""
-        return representation.features.new_zeros(())
 
     @torch.no_grad()
     def summarise(self, representation: Representation, feedback: Feedback, member: Tensor) -> None:
@@ -306,25 +276,6 @@ class Head(Storable):
                 due += step // 8 + 1  # ever less often
                 self.eval().observe(items, feedback, member)
                 yield step
-
-
-class BasisHead(Head):
-    """score(item, member) = basis(item) . weights[member], as in the paper. A subclass writes the two."""
-
-    def basis(self, representation: Representation) -> Tensor:
-        """[items, k]."""
-        raise NotImplementedError
-
-    def forward(self, representation: Representation, item: Tensor, member: Tensor) -> Tensor:
-        return linear_scores(self.basis(representation), self.weights(), item, member)
-
-    @property
-    def linear(self) -> bool:
-        """False if a subclass has a `forward` of its own."""
-        return type(self).forward is BasisHead.forward
-
-    def exact_basis(self, representation: Representation) -> Tensor | None:
-        return self.basis(representation) if self.linear else None
 
 
 class TableHead(Head):

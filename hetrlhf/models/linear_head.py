@@ -10,9 +10,10 @@ from torch.nn.functional import pad
 
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.functional.likelihoods import Link
+from hetrlhf.models.basis_head import BasisHead
 from hetrlhf.models.columns import COLUMN_VARIANCE
 from hetrlhf.models.descent import minimise
-from hetrlhf.models.head import BasisHead, with_population
+from hetrlhf.models.head import with_population
 from hetrlhf.models.likelihood import Likelihood
 from hetrlhf.models.representation import Representation
 

@@ -15,8 +15,9 @@ from hetrlhf.cli.main import main
 from hetrlhf.data import FeedbackDataModule
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.models.backbone import BackboneConfig
+from hetrlhf.models.basis_head import BasisHead
 from hetrlhf.models.descent import seeded
-from hetrlhf.models.head import BasisHead, Head, with_population
+from hetrlhf.models.head import Head, with_population
 from hetrlhf.models.likelihood import Likelihood
 from hetrlhf.models.linear_head import LinearHead
 from hetrlhf.models.peers import PAL, VPL, LoRe

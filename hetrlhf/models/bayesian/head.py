@@ -11,10 +11,11 @@ from torch.nn.functional import pad
 from hetrlhf.convex.ellipsoid import Ellipsoid
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.functional.likelihoods import flattening
+from hetrlhf.models.basis_head import BasisHead
 from hetrlhf.models.bayesian.features import FeatureMap
 from hetrlhf.models.bayesian.fit import Training
 from hetrlhf.models.bayesian.known import KnownTexts
-from hetrlhf.models.head import POPULATION, BasisHead, with_rows
+from hetrlhf.models.head import POPULATION, with_rows
 from hetrlhf.models.newton import MemberLikelihoods, inverse
 from hetrlhf.models.pairs import Pairs
 from hetrlhf.models.raters import Raters

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from hetrlhf.models.head import BasisHead, with_population
+from hetrlhf.models.basis_head import BasisHead
+from hetrlhf.models.head import with_population
 from hetrlhf.models.representation import Representation
 from hetrlhf.models.scorer import linear_scores
 
