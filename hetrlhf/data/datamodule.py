@@ -9,6 +9,7 @@ import xxhash
 from lightning import LightningDataModule
 
 from hetrlhf.data.loader import Batching, BatchLoader
+from hetrlhf.data.sampler import Grouping
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.identity import record_keys, trained_keys
 from hetrlhf.feedback.read import read_feedback
@@ -25,7 +26,7 @@ def run_seed() -> int:
 
 
 class FeedbackDataModule(LightningDataModule):
-    """Reads feedback, splits it, and deals it out by prompt group.
+    """Reads feedback, splits it, and deals it out by prompt and conversation.
 
     A module that has a `batching` is served that instead, so several can share one DataModule.
     """
@@ -54,7 +55,7 @@ class FeedbackDataModule(LightningDataModule):
             validation_share: the share held out where the table names no splits.
             top_annotators: keep only this many annotators, those with most training records.
             balanced: cut every annotator to the smallest one's count, in training and in validation.
-            grouped: keep a prompt's records in one step; false shuffles them one by one.
+            grouped: keep a prompt's or a conversation's records in one step; false shuffles them one by one.
             split_seed: for splitting and balancing. The order of the steps follows the global seed.
             features: the table's own numbers or vectors for a reward to read, such as [judge, embedding].
         """
@@ -69,7 +70,7 @@ class FeedbackDataModule(LightningDataModule):
         self.validation_share, self.split_seed = validation_share, split_seed
         self.top_annotators, self.balanced = top_annotators, balanced
         self.as_format_1 = False
-        """Set to resume a run that began in format 1, which chose other validation rows."""
+        """Set to resume a run that began in format 1, which chose other validation rows and steps."""
         self._tables: dict[bool, Feedback] = {}
         self._splits: dict[bool, Feedback] = {}
 
@@ -140,13 +141,16 @@ class FeedbackDataModule(LightningDataModule):
     def predict_dataloader(self) -> BatchLoader:
         """Every row of the table, in order."""
         table = self.table(responses_only=True)
-        return BatchLoader(Batching(table), np.arange(len(table)), self.batch_size, None, False, self.trainer)
+        return BatchLoader(
+            Batching(table), np.arange(len(table)), self.batch_size, None, "record", self.trainer
+        )
 
     def loader(self, batching: Batching, split: int) -> BatchLoader | list:
         if not len(records := np.flatnonzero(batching.feedback.split == split)):
             return []
-        seed, grouped = (run_seed(), self.grouped) if split == TRAIN else (None, True)
-        return BatchLoader(batching, records, self.batch_size, seed, grouped, self.trainer)
+        by: Grouping = "prompt" if self.as_format_1 else "conversation"
+        seed, by = (run_seed(), by if self.grouped else "record") if split == TRAIN else (None, by)
+        return BatchLoader(batching, records, self.batch_size, seed, by, self.trainer)
 
     @property
     def _batching(self) -> Batching:

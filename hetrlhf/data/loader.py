@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from lightning import Trainer
 
-from hetrlhf.data.sampler import GroupSampler
+from hetrlhf.data.sampler import Grouping, GroupSampler
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback
 
@@ -45,14 +45,14 @@ class BatchLoader:
         records: np.ndarray,
         size: int,
         seed: int | None,
-        grouped: bool,
+        by: Grouping,
         trainer: Trainer | None,
     ) -> None:
         """With no `seed`, the `records` keep their order and come once."""
         self.feedback, self.records, self.trainer = batching.feedback, records, trainer
         self.repeats = 1 if seed is None else batching.repeats
         size = len(records) if batching.whole else size
-        self.groups = GroupSampler(self.feedback.select(records), size, seed, grouped)
+        self.groups = GroupSampler(self.feedback.select(records), size, seed, by)
 
     def __len__(self) -> int:
         return self.groups.steps * self.repeats

@@ -2,24 +2,33 @@
 
 import math
 from itertools import pairwise
+from typing import Literal
 
 import numpy as np
 
 from hetrlhf.feedback.records import Feedback, group_indices
+from hetrlhf.feedback.threads import conversations
 
 STEPS_A_GROUP_MAY_FILL = 4
 
+Grouping = Literal["record", "prompt", "conversation"]
+
 
 class GroupSampler:
-    """Deals prompt groups into steps of `batch_size` records on average, over all ranks.
+    """Deals groups of records into steps of `batch_size` records on average, over all ranks.
 
     Every record comes exactly once an epoch, on one rank, and the steps are the same for any number of
-    ranks. With `grouped` off, records are shuffled one by one; with no `seed`, they keep their order.
+    ranks. With no `seed`, groups keep their order.
     """
 
-    def __init__(self, feedback: Feedback, batch_size: int, seed: int | None, grouped: bool = True) -> None:
+    def __init__(
+        self, feedback: Feedback, batch_size: int, seed: int | None, by: Grouping = "conversation"
+    ) -> None:
         self.batch_size, self.seed = batch_size, seed
-        self.groups = group_indices(feedback.prompt if grouped else np.arange(len(feedback)))
+        labels = np.arange(len(feedback)) if by == "record" else feedback.prompt
+        if by == "conversation":
+            labels = conversations(feedback, STEPS_A_GROUP_MAY_FILL * batch_size)
+        self.groups = group_indices(labels)
         units = sum(self._pieces(group) for group in self.groups)
         self.steps = min(math.ceil(len(feedback) / batch_size), units)
         self.mean_records = len(feedback) / max(self.steps, 1)

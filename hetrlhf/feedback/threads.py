@@ -1,11 +1,34 @@
-"""With a row for each reply at each turn of a conversation, a turn's prompt is all that came before."""
+"""Conversations of several turns, in which a turn's prompt is all that came before."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from hetrlhf.feedback.identity import first_alike
 from hetrlhf.feedback.messages import Messages, Prompt
 from hetrlhf.feedback.records import Feedback
+
+_SHORTEST_TRANSCRIPT = 100  # characters; a shorter plain prompt may begin another by chance
+
+
+def conversations(feedback: Feedback, most_records: float = np.inf) -> np.ndarray:
+    """For each record, the lowest-numbered prompt of its conversation: [records].
+
+    A conversation is a prompt and those that go on from it. One with over `most_records` counts as several.
+    """
+    prompts, index, sizes = np.unique(feedback.prompt, return_inverse=True, return_counts=True)
+    texts: list[Any] = [feedback.prompts[prompt] for prompt in prompts.tolist()]
+    labels, label, size = np.empty(len(texts), np.int64), 0, 0
+    opening: Any = None
+    for at in sorted(range(len(texts)), key=lambda at: (isinstance(texts[at], str), texts[at])):
+        text = texts[at]
+        if not (goes_on := opening and text[: len(opening)] == opening):
+            opening = None if isinstance(text, str) and len(text) < _SHORTEST_TRANSCRIPT else text
+        if not goes_on or size + sizes[at] > most_records:
+            label, size = at, 0
+        labels[at], size = label, size + sizes[at]
+    return prompts[first_alike(labels)][index]
 
 
 def with_history(rows: Feedback, conversation: np.ndarray, turn: np.ndarray, picked: np.ndarray) -> Feedback:

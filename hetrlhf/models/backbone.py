@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -196,17 +197,18 @@ class Backbone(PackedModel):
 
     def _pooled(self, passes: Passes, pack: Pack, trunk: Tensor | None) -> Tensor:
         """Each of the poolings and then each lower layer, side by side: [items, their count * hidden]."""
-        spans = [span for pooling in self._poolings for span in _spans(pack, pooling)]
-        read = torch.cat([torch.arange(span.start, span.stop) for span in spans]).to(self.model.device)
+        paths = [_pooled_over(pack, pooling) for pooling in self._poolings]
+        # Responses that begin alike share positions, and a thinned layer takes each once.
+        distinct = np.unique(np.concatenate(list(chain(*paths))), return_inverse=True)
+        read, which = (torch.from_numpy(own).to(self.model.device) for own in distinct)
         lower: list[Tensor] = []
         with ExitStack() as hooks:
             for layer in self.lower:
-                keep = partial(_keep_means, lower, pack.response_spans)
+                keep = partial(_keep_means, lower, pack.response_paths)
                 hooks.enter_context(passes.layers[layer].register_forward_hook(keep))
-            states = passes.top(pack, self.shortcuts, read, trunk, self.depth)
-        pools = [torch.amax if own == "max" else torch.mean for own in self._poolings for _ in pack.items]
-        parts = zip(pools, states.split([span.stop - span.start for span in spans]), strict=True)
-        pooled = torch.stack([pool(part, 0) for pool, part in parts]).split(len(pack.items))
+            states = passes.top(pack, self.shortcuts, read, trunk, self.depth)[which]
+        parts = states.split([sum(map(len, own)) for own in paths])
+        pooled = map(_pool, parts, paths, ("max" if own == "max" else "mean" for own in self._poolings))
         return torch.cat([*pooled, *lower], dim=1)
 
 
@@ -259,22 +261,31 @@ def _readable_layers(passes: Passes, depths: int) -> tuple[int, ...]:
     return tuple(layers) if shapes == [(1, 3, passes.model.config.hidden_size)] * len(layers) else ()
 
 
-def _keep_means(kept: list[Tensor], spans: list[slice], _layer: nn.Module, _inputs: Any, output: Any) -> None:
+def _keep_means(
+    kept: list[Tensor], paths: list[np.ndarray], _layer: nn.Module, _inputs: Any, output: Any
+) -> None:
     """Each token is normalised first, since a causal model gives a few of them huge states."""
-    states = _first(output).flatten(0, 1).float()
-    states = nn.functional.layer_norm(states, states.shape[1:])
-    kept.append(torch.stack([states[span].mean(0) for span in spans]))
+    states = _first(output).flatten(0, 1)[np.concatenate(paths)].float()
+    kept.append(_pool(nn.functional.layer_norm(states, states.shape[1:]), paths, "mean"))
+
+
+def _pool(states: Tensor, paths: list[np.ndarray], how: str) -> Tensor:
+    """The mean or max over each path's rows, which lie end to end: [positions, width] -> [paths, width]."""
+    if len(states) == len(paths):
+        return states
+    pool = torch.amax if how == "max" else torch.mean
+    return torch.stack([pool(part, 0) for part in states.split(list(map(len, paths)))])
 
 
 def _first(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
 
 
-def _spans(pack: Pack, pooling: str | None) -> list[slice]:
-    """The positions that each item is pooled over."""
-    inputs = pack.response_spans if pack.packed else pack.spans
+def _pooled_over(pack: Pack, pooling: str | None) -> list[np.ndarray]:
+    """Each item's flat positions."""
+    inputs = pack.response_paths if pack.packed else pack.paths
     if pooling == "last":
-        return [slice(span.stop - 1, span.stop) for span in pack.response_spans]
+        return [path[-1:] for path in pack.paths]
     if pooling == "first":  # of the input, where an encoder has its [CLS]
-        return [slice(span.start, span.start + 1) for span in inputs]
-    return inputs if pooling == "all" else pack.response_spans
+        return [path[:1] for path in inputs]
+    return inputs if pooling == "all" else pack.response_paths

@@ -16,7 +16,7 @@ _LONGEST_BY_MATMUL = 1536
 
 
 class Tile(NamedTuple):
-    keys: slice
+    keys: Tensor  # [keys], the positions that some query of the tile sees
     mask: Tensor  # [queries, keys], additive
 
 
@@ -48,7 +48,10 @@ class Layout:
     @cached_property
     def mask(self) -> Tensor:
         """[length, length], additive, as any attention backend takes it."""
-        return self.visible.to(self.device).to(self.dtype).sub_(1).mul_(torch.finfo(self.dtype).max)
+        return self.additive(self.visible)
+
+    def additive(self, visible: Tensor) -> Tensor:
+        return visible.to(self.device).to(self.dtype).sub_(1).mul_(torch.finfo(self.dtype).max)
 
     @cached_property
     def tiles(self) -> list[Tile]:
@@ -56,9 +59,12 @@ class Layout:
         tiles = []
         for start in range(0, length, size):
             queries = slice(start, min(start + size, length))
-            first = int(self.visible[queries].amax(0).argmax()) // ALIGNMENT * ALIGNMENT
-            keys = slice(first, queries.stop)
-            tiles.append(Tile(keys, self.mask[queries, keys].contiguous()))
+            seen = self.visible[queries].amax(0)
+            wanted = -(-int(seen.sum()) // ALIGNMENT) * ALIGNMENT
+            keys = seen.argsort(descending=True, stable=True)[:wanted]
+            tiles.append(
+                Tile(keys.to(self.device), self.additive(self.visible[queries].index_select(1, keys)))
+            )
         return tiles
 
     @cached_property
@@ -86,11 +92,13 @@ def tiled_attention(
         query, key, value = (part.transpose(0, 1) for part in (query, key, value))
         return layout.sequences.attend(query, key, value, scale)[None], None
     if layout.read is not None and module in layout.top_modules:
-        read = _attend(query[:, layout.read], key, value, layout.mask[layout.read], scale)
+        read = _attend(
+            query[:, layout.read], key, value, layout.additive(layout.visible[layout.read.cpu()]), scale
+        )
         return read.new_zeros(query.shape[1], *read.shape[1:]).index_copy(0, layout.read, read)[None], None
     queries = query.split([len(tile.mask) for tile in layout.tiles], dim=1)
     outputs = [
-        _attend(part, key[:, tile.keys], value[:, tile.keys], tile.mask, scale)
+        _attend(part, key.index_select(1, tile.keys), value.index_select(1, tile.keys), tile.mask, scale)
         for part, tile in zip(queries, layout.tiles, strict=True)
     ]
     return torch.cat(outputs)[None], None

@@ -24,7 +24,7 @@ class RuntimeConfig:
         frozen: the share of layers frozen, from the bottom; 1 is the paper's linear representation.
         lora_rank: train LoRA adapters of this rank in the unfrozen layers; 0 trains the layers themselves.
         max_length: the most tokens of a prompt and one response; the model's own limit also holds.
-        pack: encode each prompt once for all of its responses.
+        pack: encode each shared prefix once: a prompt, a system prompt, a conversation's earlier turns.
         pass_tokens: the tokens in one forward pass; by default 1,024 on a CPU and 4,096 on a GPU.
         held_tokens: a prompt group keeps activations for this many tokens, and recomputes those beyond.
         activation_checkpointing: a trained layer keeps only its input, and runs again in the backward pass.

@@ -1,6 +1,6 @@
 """Attention over a packed row by FlashAttention's kernel for sequences of unequal length.
 
-Each segment is one sequence of queries, whose keys are its prompt's and then its own. The kernel lines a
+Each branch of the tree is one sequence of queries, whose keys are its path from the root. The kernel lines a
 causal mask up with the last key, so no mask is made, nothing is compiled, and hidden keys cost nothing.
 """
 
@@ -32,12 +32,10 @@ class Sequences(NamedTuple):
 
     @classmethod
     def of(cls, pack: Pack, window: int | None, device: torch.device) -> Self:
-        row = np.arange(pack.shape[1])
-        padding = (slice(0, 0), slice(pack.spans[-1].stop, len(row)))
-        pairs = [*zip(pack.context_spans, pack.spans, strict=True), padding]
-        queries = [row[own] for _, own in pairs if len(row[own])]
-        keys = [np.concatenate([row[context], row[own]]) for context, own in pairs if len(row[own])]
-        lengths = np.array([[0, *map(len, queries)], [0, *map(len, keys)]])
+        padding = np.arange(pack.spans[-1].stop, pack.shape[1])
+        added = [*(span.stop - span.start for span in pack.spans), len(padding)]
+        keys = [path for path, own in zip([*pack.paths, padding], added, strict=True) if own]
+        lengths = np.array([[0, *filter(None, added)], [0, *map(len, keys)]])
         starts = torch.from_numpy(lengths.cumsum(1, dtype=np.int32)).to(device)
         most_queries, most_keys = lengths.max(1).tolist()
         positions = torch.from_numpy(np.concatenate(keys)).to(device)
@@ -55,7 +53,7 @@ def is_exact(device: torch.device, dtype: torch.dtype, width: int) -> bool:
     """Whether the kernel runs here on heads of this `width`, with a plain mask's output and gradients."""
     if device.type != "cuda" or dtype == torch.float32:
         return False
-    sizes = ((20, 9), (20, 14), (15, 6))  # they fill the row, since the two treat padding differently
+    sizes = ((20, 9), (15, 14), (25, 11))  # they fill the row, since the two treat padding differently
     pack = Pack([Tokens(to_bytes([1] * n), to_bytes([2] * m)) for n, m in sizes], packed=True)
     # The first call may come from inside a pass that keeps no gradients, or one that is checkpointed.
     untouched = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 import transformers
 import xxhash
@@ -18,7 +19,9 @@ from hetrlhf.runtime.config import Precision, RuntimeConfig
 from hetrlhf.runtime.devices import chosen_device
 from hetrlhf.runtime.packing import Pack, make_packs
 from hetrlhf.runtime.passes import Passes, Shortcuts
-from hetrlhf.runtime.tokens import TextEncoder, Tokens
+from hetrlhf.runtime.tokens import TOKEN_BYTES, TextEncoder, Tokens, count
+
+_PIECE_TOKENS = 128
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
@@ -38,7 +41,7 @@ class Job(NamedTuple):
 
 
 class PackedModel(nn.Module):
-    """A pretrained model whose frozen layers run once for each text, and its prompts once for each group."""
+    """A pretrained model whose frozen layers run once for each text, and a shared prefix once in a pass."""
 
     config: RuntimeConfig
     text: TextEncoder
@@ -177,17 +180,35 @@ class PackedModel(nn.Module):
             return None
         if (latest := self._latest_trunk) and latest[0] == pack and latest[1].device == self.model.device:
             return latest[1]
-        found = self.cache.get(pack.segments) if self.cache else {}
-        span_of = dict(zip(pack.segments, pack.spans, strict=True))
-        if missing := [segment for segment in span_of if segment not in found]:
+        pieces = _pieces(pack) if self.cache else {}
+        found = self.cache.get(pieces) if self.cache else {}
+        missing = {key: path for key, path in pieces.items() if key not in found}
+        if missing or not found:
             states = passes.trunk(pack, self.depth, self.shortcuts)
-            if self.cache:
-                self.cache.put({segment: states[span_of[segment]] for segment in missing})
         else:
             size = (pack.shape[0] * pack.shape[1], self.model.config.hidden_size)
             states = torch.zeros(size, dtype=self.passes.dtype, device=self.model.device)
-        for segment, span in zip(pack.segments, pack.spans, strict=True):
-            if segment in found:
-                states[span] = found[segment].view(-1, states.shape[1])
+        if found:
+            # Pieces overlap where texts part inside one, and a device writes repeated rows in any order.
+            places, first = np.unique(np.concatenate([pieces[key] for key in found]), return_index=True)
+            states[places] = torch.cat(list(found.values())).view(-1, states.shape[1])[first].to(states)
+        if self.cache and missing:
+            computed = states[np.concatenate(list(missing.values()))].cpu()
+            self.cache.put(dict(zip(missing, computed.split(list(map(len, missing.values()))), strict=True)))
         self._latest_trunk = None if states.is_inference() else (pack, states)
         return states
+
+
+def _pieces(pack: Pack) -> dict[tuple[bytes, bytes], np.ndarray]:
+    """Flat positions, by the tokens before them and their own, which is all that their states depend on.
+
+    Prompts are cut at fixed places, so that a shared prefix is stored once, whichever pack it is met in.
+    """
+    pieces = {}
+    for item, path in zip(pack.items, pack.paths, strict=True):
+        text, opening = item.prompt + item.response, count(item.prompt) if pack.packed else 0
+        for start, stop in pairwise([*range(0, opening, _PIECE_TOKENS), opening, len(path)]):
+            pieces[text[: start * TOKEN_BYTES], text[start * TOKEN_BYTES : stop * TOKEN_BYTES]] = path[
+                start:stop
+            ]
+    return pieces

@@ -30,7 +30,7 @@ class Shortcuts:
     """Which ways of saving work are in use. `verify.safe_shortcuts` finds those that are exact."""
 
     packed: bool = False
-    """One row holds each prompt once."""
+    """One row holds each shared prefix once."""
     tiled: bool = False
     """Attention skips the masked parts of a packed row."""
     resumed: bool = False

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hetrlhf.runtime.devices import exact_float32
-from hetrlhf.runtime.packing import Pack, make_packs
+from hetrlhf.runtime.packing import Pack
 from hetrlhf.runtime.passes import Passes, Shortcuts
 from hetrlhf.runtime.tokens import Tokens, to_bytes
 
@@ -39,7 +39,7 @@ def safe_shortcuts(passes: Passes, wanted: Shortcuts, depth: int, causal: bool) 
     else:
         possible = wanted
     ids = torch.randint(5, config.vocab_size, (24,), generator=torch.Generator().manual_seed(0)).tolist()
-    prompts = [to_bytes(ids[:5]), to_bytes(ids[5:12])]
+    prompts = [to_bytes(ids[:5]), to_bytes(ids[:2] + ids[5:10])]
     items = [Tokens(prompts[at // 2], to_bytes(ids[12 + 3 * at : 15 + 3 * at])) for at in range(4)]
     expected = _last_states(passes, items, Shortcuts(), depth)
 
@@ -79,8 +79,8 @@ def faithful_dtype(passes: Passes, wanted: torch.dtype, longest: int) -> torch.d
 
 
 def _last_states(passes: Passes, items: list[Tokens], shortcuts: Shortcuts, depth: int) -> Tensor:
-    (pack,) = make_packs(items, 1024, True) if shortcuts.packed else [Pack(items, packed=False)]
-    read = torch.tensor([span.stop - 1 for span in pack.response_spans], device=passes.model.device)
+    pack = Pack(items, shortcuts.packed)
+    read = pack.last_positions().to(passes.model.device)
     trunk = passes.trunk(pack, depth, shortcuts) if shortcuts.resumed else None
     return passes.top(pack, shortcuts, read, trunk, depth)
 

@@ -12,25 +12,23 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.records import Feedback, group_indices
+from hetrlhf.feedback.threads import conversations
+from hetrlhf.runtime.packing import encoded_length, runs, shared_lengths
 from hetrlhf.runtime.sharding import local
 from hetrlhf.training.bank import TokenBank
 from hetrlhf.training.strategy import ShardedStrategy
 
 
 def parts_of_step(feedback: Feedback, bank: TokenBank) -> list[Feedback]:
-    """Whole prompt groups, as many in each part as fit one pass (first fit, largest first)."""
-    groups = [(bank.encoded_length(feedback.select(own)), own) for own in group_indices(feedback.prompt)]
-    budget = bank.backbone.pass_tokens
-    sizes: list[int] = []
-    parts: list[list[np.ndarray]] = []
-    for size, records in sorted(groups, key=lambda group: -group[0]):
-        at = next((at for at, used in enumerate(sizes) if used + size <= budget), len(sizes))
-        if at == len(sizes):
-            sizes.append(0)
-            parts.append([])
-        sizes[at] += size
-        parts[at].append(records)
-    return [feedback.select(np.concatenate(part)) for part in parts]
+    """Whole conversations, as many in each part as fit one pass. Those that begin alike go together."""
+    groups = group_indices(conversations(feedback))
+    items = [bank.tokens_of(feedback.select(own)) for own in groups]
+    openings = [min((item.prompt for item in own), default=b"") for own in items]
+    order, packed = sorted(range(len(groups)), key=openings.__getitem__), bank.backbone.shortcuts.packed
+    sizes = [encoded_length(items[at], packed) for at in order]
+    shared = shared_lengths([openings[at] if packed else b"" for at in order])
+    parts = runs(sizes, shared, bank.backbone.pass_tokens)
+    return [feedback.select(np.concatenate([groups[at] for at in order[part]])) for part in parts]
 
 
 class StepInParts(LightningModule):

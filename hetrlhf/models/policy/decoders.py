@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
@@ -40,8 +41,7 @@ class Decoder:
 
     def _last_states(self, texts: list[bytes]) -> Tensor:
         pack = Pack([Tokens(b"", text) for text in texts], packed=False)
-        read = torch.tensor([span.stop - 1 for span in pack.spans], device=self.device)
-        return self.passes.top(pack, Shortcuts(), read)
+        return self.passes.top(pack, Shortcuts(), pack.last_positions().to(self.device))
 
 
 class StockDecoder(Decoder):
@@ -88,18 +88,21 @@ class SharedPromptDecoder(Decoder):
         states: dict[bytes, Tensor] = {}
         for pack in make_packs([Tokens(b"", prompt) for prompt in self.prompts], pass_tokens, packed=True):
             keys: dict[int, Tensor] = {}
-            read = torch.tensor([span.stop - 1 for span in pack.spans], device=self.device)
+            read = pack.last_positions().to(self.device)
             last = self.passes.top(pack, shortcuts, read, backend=_RECORDING, hetrlhf_keys=keys)
-            span_of = {item.response: span for item, span in zip(pack.items, pack.spans, strict=True)}
-            states |= dict(zip(span_of, last, strict=True))
+            path_of = {item.response: path for item, path in zip(pack.items, pack.paths, strict=True)}
+            states |= dict(zip(path_of, last, strict=True))
+            own = {at: path_of[prompt] for at, prompt in enumerate(self.prompts) if prompt in path_of}
+            places = [
+                np.stack([np.full(len(path), at), np.arange(len(path)), path]) for at, path in own.items()
+            ]
+            prompt, place, source = torch.from_numpy(np.concatenate(places, 1)).to(self.device)
             for layer, both in keys.items():
                 if layer not in self._shared:
                     self._shared[layer] = both.new_zeros(
                         2, len(self.prompts), both.shape[1], longest, both.shape[3]
                     )
-                for index, prompt in enumerate(self.prompts):
-                    if prompt in span_of:
-                        self._shared[layer][:, index, :, : count(prompt)] = both[:, :, span_of[prompt]]
+                self._shared[layer].transpose(1, 2)[:, :, prompt, place] = both[:, :, source]
         self._padding = torch.arange(longest, device=self.device) >= self.lengths[:, None]
         return torch.stack([states[prompt] for prompt in self.prompts])
 
@@ -168,7 +171,7 @@ def exact_decoders(passes: Passes, shortcuts: Shortcuts) -> list[type[Decoder]]:
     """Those that give the plain pass's states on this model in float32, fastest first."""
 
     def states(kind: type[Decoder]) -> Tensor:
-        decoder = kind(passes, [to_bytes([5, 6, 7, 8, 9]), to_bytes([10, 11])], samples=2)
+        decoder = kind(passes, [to_bytes([5, 6, 7, 8, 9]), to_bytes([5, 11])], samples=2)
         found = [decoder.start(shortcuts, 1024)]
         for rows in ([0, 1, 2, 3], [1, 2]):
             found.append(

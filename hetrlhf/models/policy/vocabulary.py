@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from hetrlhf.functional.tokens import token_log_probabilities
-from hetrlhf.runtime.packing import Pack, Segment
+from hetrlhf.runtime.packing import Pack
 from hetrlhf.runtime.passes import Passes
+from hetrlhf.runtime.tokens import count
 
 _HELD_LOGITS = 2**27
 _ROWS = 32  # CPU matmul kernels are compiled for each new shape, so row counts are rounded up
@@ -45,11 +46,7 @@ def log_probabilities(
 
 def predicting_positions(pack: Pack) -> tuple[Tensor, Tensor]:
     """The distinct flat positions to read [n], and which of them predicts each response token [tokens]."""
-    span_of = dict(zip(pack.segments, pack.spans, strict=True))
-    positions: list[Any] = []
-    for item, span in zip(pack.items, pack.response_spans, strict=True):
-        prompt_end = span_of[Segment(b"", item.prompt)].stop if pack.packed else span.start
-        positions += [[prompt_end - 1], np.arange(span.start, span.stop - 1)]
+    positions = [path[count(item.prompt) - 1 : -1] for item, path in zip(pack.items, pack.paths, strict=True)]
     wanted, which = np.unique(np.concatenate(positions), return_inverse=True)
     spare = np.setdiff1d(np.arange(pack.shape[0] * pack.shape[1]), wanted)[: -len(wanted) % _ROWS]
     return torch.from_numpy(np.concatenate([wanted, spare])), torch.from_numpy(which)
