@@ -10,7 +10,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from reward_speed import workload_rows
+from workloads import workload_rows
 
 import hetrlhf
 from hetrlhf.feedback.simulate import Simulation, simulate

@@ -21,7 +21,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from reward_speed import (
+from workloads import (
     BACKBONE,
     FROZEN,
     KEEP_FREED_MEMORY,
@@ -59,10 +59,6 @@ def fit_ours(config: str, rows: Rows, folder: Path, settings: dict[str, Any]) ->
     configured.trainer.callbacks.append(Clock())
     configured.trainer.fit(configured.model, datamodule=configured.datamodule)
     return time.perf_counter() - marks[0]
-
-
-def our_dpo(rows: Rows, folder: Path, **settings: Any) -> float:
-    return fit_ours("dpo", rows, folder, {"model.backbone.frozen": 0} | settings)
 
 
 def our_lora_dpo(rows: Rows, folder: Path) -> float:
@@ -145,23 +141,6 @@ def trl_settings(folder: Path, step: int, at_once: int | None) -> dict[str, Any]
     }
 
 
-def trl_dpo(rows: Rows, folder: Path, at_once: int | None = None, **settings: Any) -> float:
-    import datasets
-    import trl
-
-    tokenizer = stock_tokenizer()
-    rows = sorted(rows, key=lambda row: len(tokenizer(row["prompt"]).input_ids))
-    own = {"max_length": MAX_LENGTH, "train_sampling_strategy": "sequential"}
-    trainer = trl.DPOTrainer(
-        stock("CausalLM", 0),
-        stock("CausalLM", 1),
-        trl.DPOConfig(**trl_settings(folder, PAIRS_A_STEP, at_once) | own | settings),
-        train_dataset=datasets.Dataset.from_list(rows),
-        processing_class=tokenizer,
-    )
-    return trainer.train().metrics["train_runtime"]
-
-
 def trl_ppo(rows: Rows, folder: Path, samples: int, at_once: int | None = None, **settings: Any) -> float:
     import datasets
     from trl.experimental import ppo
@@ -218,8 +197,6 @@ class Job(NamedTuple):
 
 
 JOBS = {
-    "dpo_grouped": Job("batch18.json", 48, "pairs", our_dpo, trl_dpo),
-    "dpo_single": Job("batch13.json", 16, "pairs", our_dpo, trl_dpo),
     "cluster_dpo": Job("batch18.json", 256, "pairs", our_cluster_dpo, our_lora_dpo),
     "ppo_4": Job("batch13.json", 4, "episodes", our_ppo, trl_ppo, samples=4),
     "ppo_1": Job("batch13.json", 16, "episodes", our_ppo, trl_ppo, samples=1),

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from reward_speed import BACKBONE
+from workloads import BACKBONE
 
 SIZES = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24, "vocab_size": 49_152}
 

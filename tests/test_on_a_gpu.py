@@ -162,9 +162,22 @@ def test_the_defaults_pick_the_gpu_and_bfloat16(inputs, tmp_path, case):
     assert "precision: bf16-mixed" in (tmp_path / "run/config.yaml").read_text()
 
 
+def test_scores_on_a_gpu_are_in_bfloat16_by_default_and_near_the_cpu_s(inputs, tmp_path):
+    rows = [{"prompt": "Plan a trip.", "response": response} for response in ("Hike.", "Eat well.", "Rest.")]
+    exact = hetrlhf.load(inputs / "reward", device="cpu")
+    expected = [row["reward"] for row in hetrlhf.score(exact, rows)]
+    with gpu_with_own_cache(tmp_path):
+        model = hetrlhf.reward_function(inputs / "reward").model
+        assert (model.backbone.model.device, model.backbone.passes.dtype) == (CUDA, torch.bfloat16)
+        found = [row["reward"] for row in hetrlhf.score(inputs / "reward", rows)]
+    assert exact.backbone.passes.dtype == torch.float32
+    assert found != expected and found == pytest.approx(expected, abs=0.05)
+
+
 @pytest.mark.parametrize("name", COMMAND_LINES)
 def test_a_command_gives_what_it_gives_on_the_cpu(inputs, tmp_path, name):
     arguments = [word.format(inputs) for word in COMMAND_LINES[name].split()]
+    arguments += ["--precision", "fp32"] * (arguments[0] in ("compare", "score", "evaluate", "adapt", "ask"))
     with mock.patch.object(torch.cuda, "is_available", lambda: False):
         assert main([*arguments, "--out", str(tmp_path / "cpu")]) == 0
     with gpu_with_own_cache(tmp_path) as gpu:

@@ -34,7 +34,7 @@ def adapt(
     *,
     profile: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
-    precision: Precision = "fp32",
+    precision: Precision = "auto",
 ) -> Any:
     """The run once it has learned the labels in `data` (Alg 5); also written to the folder `out`.
 

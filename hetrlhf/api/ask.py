@@ -26,7 +26,7 @@ def ask(
     *,
     profile: Profiles = None,
     columns: Mapping[str, str] | None = None,
-    precision: Precision = "fp32",
+    precision: Precision = "auto",
 ) -> list[dict[str, Any]]:
     """The `n` pairs whose labels would teach most about `annotator`, best first; also written to `out`.
 

@@ -35,7 +35,7 @@ def compare(
     attributes: Source | None = None,
     columns: Mapping[str, str] | None = None,
     pooling: Pooling | None = None,
-    precision: Precision = "fp32",
+    precision: Precision = "auto",
     seed: int = 0,
     also: "Heads" = (),
     likelihood: "Likelihood | None" = None,

@@ -60,7 +60,7 @@ def evaluate(
         if reward is not None or template_options:
             option = "--reward" if reward is not None else "--template_options"
             raise InputError(f"{option} is for judging a policy, and the run to evaluate is a reward run")
-        metrics = _of_reward(run, data, split, columns, precision or "fp32")
+        metrics = _of_reward(run, data, split, columns, precision or "auto")
     else:
         check_sampling(samples, max_new_tokens, None, seed)
         chosen, feedback = _rows_of(read_feedback(data, columns, responses_only=True), split)

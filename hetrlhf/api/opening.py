@@ -98,7 +98,7 @@ def check_alpha_and_level(alpha: Any, level: float | None) -> None:
         checked_level(level)
 
 
-def open_run(run: Run, precision: Precision | None = "fp32", cached: bool = True) -> "RewardModel":
+def open_run(run: Run, precision: Precision | None = "auto", cached: bool = True) -> "RewardModel":
     """A reward run's model, or one that is already loaded. `cached` is for texts that may come again."""
     about_run(run)  # a wrong folder is refused before the slow imports
     if not isinstance(run, str | Path):

@@ -24,7 +24,7 @@ _RENAME = "rename {} to annotator"
 
 
 def reward_function(
-    run: Run, *, member: str | None = None, alpha: float | Rule | None = None, precision: Precision = "fp32"
+    run: Run, *, member: str | None = None, alpha: float | Rule | None = None, precision: Precision = "auto"
 ) -> "RewardFunction":
     """Any reward run as a callable for the `reward_funcs` of TRL's GRPO and RLOO trainers.
 

@@ -37,7 +37,7 @@ def score(
     profile: Profiles = None,
     keep: Sequence[str] | str = (),
     columns: Mapping[str, str] | None = None,
-    precision: Precision = "fp32",
+    precision: Precision = "auto",
 ) -> Any:
     """Each row's reward under its own annotator, in input order; also written to `out` as JSON Lines.
 

@@ -46,13 +46,13 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="for the sampling (default: 0)")
 
 
-def add_precision(parser: argparse.ArgumentParser, default: str | None = "fp32") -> None:
+def add_precision(parser: argparse.ArgumentParser, default: str | None = "auto") -> None:
     parser.add_argument(
         "--precision",
-        choices=("fp32", "bf16"),
+        choices=("auto", "fp32", "bf16"),
         default=default,
-        help="bf16 is faster where the hardware has it, and good to about two digits "
-        f"(default: {default or 'fp32 for scores, the faster for samples'})",
+        help="bf16 is faster where the hardware has it, and good to about two digits; auto takes it on a GPU "
+        f"(default: {default or 'auto for scores, the faster for samples'})",
     )
 
 

@@ -44,7 +44,7 @@ def save(model: RewardModel | Policy, run: str | Path) -> None:
 
 def load(
     run: str | Path,
-    precision: Precision | None = "fp32",
+    precision: Precision | None = "auto",
     device: str | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
@@ -53,7 +53,7 @@ def load(
     A sequence classifier, by hub name or folder, opens as a reward of one member.
 
     In `fp32` a text's score does not depend on what it is scored with; `bf16` is faster and less exact;
-    None takes the faster of the two on this hardware. A backbone with code of its own loads only with
+    `auto` takes it on a GPU, and None wherever it is faster. A backbone with code of its own loads only with
     `trust_remote_code`, or with HETRLHF_TRUST_REMOTE_CODE=1 in the environment.
     """
     manifest = read_manifest(run, expected=None)

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from hetrlhf.errors import InputError
 
-Precision = Literal["fp32", "bf16"]
+Precision = Literal["auto", "fp32", "bf16"]
+"""auto is bf16 on a GPU that has it, and fp32 on a CPU."""
 Pooling = Literal["first", "last", "max", "mean"]
 TEMPLATE_SETTINGS: dict[str, Any] = {"template_options": {}, "template_replies": False}
 """Those that a run keeps, each with its value in a run that was saved without it."""

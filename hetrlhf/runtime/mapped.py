@@ -4,6 +4,7 @@ The operating system shares a file's pages among a machine's ranks and can drop 
 copy of the model. Such a model still runs, slowly, which is enough for the start-up checks.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
@@ -17,30 +18,36 @@ _ATEN = torch.ops.aten
 
 
 class MappedWeight(Tensor):
-    """Looks like `stored.to(dtype)`, and makes that copy for one operation at a time."""
+    """Looks like `stored().to(dtype)`, and makes that copy for one operation at a time."""
 
-    stored: Tensor
+    stored: Callable[[], Tensor]
 
-    def __new__(cls, stored: Tensor, dtype: torch.dtype) -> Self:
-        weight = private.empty_subclass(cls, stored.shape, dtype=dtype, device=stored.device)
+    def __new__(cls, stored: Callable[[], Tensor], like: Tensor, dtype: torch.dtype) -> Self:
+        weight = private.empty_subclass(cls, like.shape, dtype=dtype, device=torch.device("cpu"))
         weight.stored = stored
         return weight
 
     def __deepcopy__(self, memo: dict) -> Tensor:
-        return nn.Parameter(MappedWeight(self.stored, self.dtype), self.requires_grad)
+        return nn.Parameter(MappedWeight(self.stored, self, self.dtype), self.requires_grad)
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         weight, kwargs = args[0], kwargs or {}
         if operation is _ATEN.detach.default:
-            return cls(weight.stored, weight.dtype)
+            return cls(weight.stored, weight, weight.dtype)
         if operation is private.CAST and kwargs.get("device") in (None, weight.device):
-            return cls(weight.stored, kwargs.get("dtype") or weight.dtype)
+            return cls(weight.stored, weight, kwargs.get("dtype") or weight.dtype)
         if operation is _ATEN.embedding.default:
-            return operation(weight.stored, *args[1:], **kwargs).to(weight.dtype)
+            return operation(weight.stored(), *args[1:], **kwargs).to(weight.dtype)
+        # Loading joins a mixture's experts into one weight.
+        if operation in (_ATEN.stack.default, _ATEN.cat.default) and all(isinstance(w, cls) for w in weight):
+            like = operation([torch.empty(part.shape, device="meta") for part in weight], *args[1:], **kwargs)
+            return cls(
+                lambda: operation([w.stored() for w in weight], *args[1:], **kwargs), like, weight[0].dtype
+            )
         if private.writes_in_place(operation) and isinstance(weight, cls):
             raise RuntimeError(f"{operation} would change a weight that is still in its file")
-        args, kwargs = apply_to_collection((args, kwargs), cls, lambda each: each.stored.to(each.dtype))
+        args, kwargs = apply_to_collection((args, kwargs), cls, lambda each: each.stored().to(each.dtype))
         return operation(*args, **kwargs)
 
 
@@ -51,7 +58,7 @@ def mapped_weights() -> AbstractContextManager:
         stored = tensor[...]
         if stored.ndim < 2 or not stored.is_floating_point():
             return stored.to(device=device, dtype=dtype, copy=True)
-        return MappedWeight(stored, dtype or stored.dtype)
+        return MappedWeight(lambda: stored, stored, dtype or stored.dtype)
 
     return private.reading_weights_by(in_place)
 
@@ -66,5 +73,5 @@ def unmapped_weights() -> AbstractContextManager:
 def read_onto(weight: Tensor, device: torch.device) -> Tensor:
     """A weight, mapped or not, as a plain tensor on `device`."""
     if isinstance(weight, MappedWeight):
-        return weight.stored.to(device, weight.dtype, copy=True)
+        return weight.stored().to(device, weight.dtype, copy=True)
     return weight.detach().to(device)

@@ -1,6 +1,8 @@
 """What reward backbones and policies share: passes in packs, from the cached output of the frozen layers."""
 
-from collections.abc import Callable, Iterable, Iterator
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import astuple
 from functools import cached_property
 from itertools import chain, pairwise
 from pathlib import Path
@@ -21,7 +23,11 @@ from hetrlhf.runtime.packing import Pack, make_packs
 from hetrlhf.runtime.passes import Passes, Shortcuts
 from hetrlhf.runtime.tokens import TOKEN_BYTES, TextEncoder, Tokens, count
 
+logger = logging.getLogger(__name__)
+
+_PACKAGE = Path(__file__).parents[1]
 _PIECE_TOKENS = 128
+_WEIGHTS_WORTH_REMEMBERING = 3e8
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:
@@ -61,13 +67,38 @@ class PackedModel(nn.Module):
         """Freeze as `config` says, and find the shortcuts that are exact."""
         config = self.config
         self.revision = pretrained.hub_commit(self.model.name_or_path, config.revision)
+        self._checks = self._cache_of_checks()
         self.depth = pretrained.freeze(
             self.model, self.passes.layers, config.frozen, config.lora_rank, adapters
         )
         resumed = self.depth > 0 and not self.fully_frozen
         wanted = Shortcuts(packed=config.pack, tiled=config.pack, resumed=resumed, thinned=thinned)
-        self.shortcuts = verify.safe_shortcuts(self.passes, wanted, self.depth, causal)
+        question = (wanted, self.depth, causal)
+        exact = self._remembered(
+            question, lambda: astuple(verify.safe_shortcuts(self.passes, wanted, self.depth, causal))
+        )
+        self.shortcuts = Shortcuts(*exact)
+        if causal and wanted.packed and self.passes.layers and not self.shortcuts.packed:
+            kind = self.model.config.model_type
+            logger.warning(f"Packing is not exact on {kind} models, so this one runs unpacked.")
         self.train()
+
+    def _cache_of_checks(self) -> StateCache | None:
+        """Not for a small model, which is checked as quickly, nor for one whose code may change unseen."""
+        if self.config.trust_remote_code or self.model.num_parameters() < _WEIGHTS_WORTH_REMEMBERING:
+            return None
+        code = xxhash.xxh3_128_hexdigest(b"".join(map(Path.read_bytes, sorted(_PACKAGE.rglob("*.py")))))
+        return self._cache_of(("checks", code, self.model.device.type), self.model.parameters(), torch.bool)
+
+    def _remembered(self, question: tuple, check: Callable[[], Sequence[bool]]) -> list[bool]:
+        """A start-up check's answers. It runs once for these weights, versions and kind of device."""
+        key = (b"", repr((question, self.config.lora_rank)).encode())
+        if self._checks and (stored := self._checks.get([key])):
+            return stored[key].tolist()
+        answers = list(check())
+        if self._checks:
+            self._checks.put({key: torch.tensor(answers)})
+        return answers
 
     @property
     def fully_frozen(self) -> bool:
@@ -97,19 +128,25 @@ class PackedModel(nn.Module):
     def compute_in(self, dtype: torch.dtype) -> Self:
         """Multiply in `dtype`, unless that would change this model's answers: then it stays in float32."""
         if dtype not in self._faithful and self.passes.dtype == torch.float32:
-            self._faithful[dtype] = self._faithful_dtype(dtype)
+            (faithful,) = self._remembered((dtype,), lambda: [self._is_faithful_in(dtype)])
+            self._faithful[dtype] = dtype if faithful else torch.float32
+            if not faithful:
+                name = str(dtype).removeprefix("torch.")
+                logger.warning(f"In {name} this model's output is too far off, so it runs in float32.")
         self._round_to(self._faithful.get(dtype, dtype))
         return self
 
-    def _faithful_dtype(self, wanted: torch.dtype) -> torch.dtype:
-        return verify.faithful_dtype(self.passes, wanted, self.config.max_length)
+    def _is_faithful_in(self, wanted: torch.dtype) -> bool:
+        return verify.is_faithful(self.passes, wanted, self.config.max_length)
 
     def _round_to(self, dtype: torch.dtype) -> None:
         """Frozen matrices are rounded for good; trained ones stay float32."""
         for passes in self.sides:
             passes.dtype, passes.replicas = dtype, {}
         for module in self.modules():
-            if pretrained.is_matmul(module) and not pretrained.is_trained(module):
+            if (pretrained.is_matmul(module) or pretrained.is_experts(module)) and not pretrained.is_trained(
+                module
+            ):
                 module.to(dtype)
         self.__dict__.pop("cache", None)
         self._latest_trunk = None
@@ -118,6 +155,7 @@ class PackedModel(nn.Module):
         """Get ready to run outside a Trainer: by default on a GPU if there is one, in the fastest dtype."""
         place = chosen_device(device)
         dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16, None: fastest_dtype(place)}
+        dtypes["auto"] = dtypes["fp32" if place.type == "cpu" else None]
         return self.compute_in(dtypes[precision]).to(place)
 
     @cached_property

@@ -121,6 +121,11 @@ def is_matmul(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | transformers.Conv1D)
 
 
+def is_experts(module: nn.Module) -> bool:
+    """A mixture's matrices, stacked, which transformers multiplies by in the dtype that they have."""
+    return type(module).__name__.endswith("Experts")
+
+
 def ties_embeddings(model: Any) -> bool:
     return bool(getattr(model.config, "tie_word_embeddings", False))
 

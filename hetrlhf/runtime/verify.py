@@ -1,6 +1,5 @@
 """The start-up check: a shortcut is used only if it gives the plain pass's answer on this model."""
 
-import logging
 from dataclasses import replace
 
 import torch
@@ -10,8 +9,6 @@ from hetrlhf.runtime.devices import exact_float32
 from hetrlhf.runtime.packing import Pack
 from hetrlhf.runtime.passes import Passes, Shortcuts
 from hetrlhf.runtime.tokens import Tokens, to_bytes
-
-logger = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-4
 _ROUNDING_TOLERANCE = 0.06  # in bfloat16, SmolLM2 and MiniLM are off by 0.01, and pythia-70m by 0.16
@@ -55,14 +52,12 @@ def safe_shortcuts(passes: Passes, wanted: Shortcuts, depth: int, causal: bool) 
         for name in ("packed", "tiled", "resumed", "thinned"):
             if getattr(possible, name) and exact(candidate := replace(safe, **{name: True})):
                 safe = candidate
-    if causal and wanted.packed and not safe.packed:
-        logger.warning(f"Packing is not exact on {config.model_type} models, so this one runs unpacked.")
     return safe
 
 
 @torch.no_grad()
-def faithful_dtype(passes: Passes, wanted: torch.dtype, longest: int) -> torch.dtype:
-    """`wanted`, or float32 if rounding to it drowns what tells one token's state from another's."""
+def is_faithful(passes: Passes, wanted: torch.dtype, longest: int) -> bool:
+    """Whether rounding to `wanted` keeps what tells one token's state from another's."""
     length, vocabulary = min(64, longest), min(passes.model.config.vocab_size, 2000)
     ids = torch.randint(5, vocabulary, (length,), generator=torch.Generator().manual_seed(0))
     pack = Pack([Tokens(b"", to_bytes(ids.tolist()))], packed=False)
@@ -71,11 +66,7 @@ def faithful_dtype(passes: Passes, wanted: torch.dtype, longest: int) -> torch.d
         passes.dtype = dtype
         own = passes.top(pack, Shortcuts(), read)
         states.append(own - own.mean(0))
-    if (states[0] - states[1]).norm() <= _ROUNDING_TOLERANCE * states[1].norm():
-        return wanted
-    name = str(wanted).removeprefix("torch.")
-    logger.warning(f"In {name} this model's features are too far off, so it runs in float32.")
-    return torch.float32
+    return bool((states[0] - states[1]).norm() <= _ROUNDING_TOLERANCE * states[1].norm())
 
 
 def _last_states(passes: Passes, items: list[Tokens], shortcuts: Shortcuts, depth: int) -> Tensor:

@@ -33,7 +33,7 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     columns: Mapping[str, str] | None = None,
-    precision: Precision = "fp32",
+    precision: Precision = "auto",
 ) -> None:
     """Serve a run's rewards, ask people about a pool of responses, or both, until the process is stopped."""
     token = os.environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe(24)

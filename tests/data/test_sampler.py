@@ -1,6 +1,7 @@
 import math
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -44,3 +45,16 @@ def test_the_order_depends_on_seed_and_epoch_alone():
     early = first.records(0, 5).tolist()
     assert first.records(2, 5).tolist() == second.records(2, 5).tolist() != early
     assert other.records(0, 5).tolist() != early
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_conversation_s_turns_come_in_one_step_however_the_table_orders_them(as_text):
+    def prompt(chat, turn):
+        said = [f"Chat {chat}, message {at}. " + "Words. " * 20 for at in range(2 * turn + 1)]
+        roles = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(said)]
+        return "\n".join(said) if as_text else [{"role": "system", "content": "Be kind."}, *roles]
+
+    feedback = read_feedback([{"prompt": prompt(chat, turn)} for turn in (2, 0, 3, 1) for chat in range(12)])
+    sampler = GroupSampler(feedback, 4, seed=0)
+    steps = sorted(sorted(sampler.records(0, step).tolist()) for step in range(sampler.steps))
+    assert steps == [list(range(chat, 48, 12)) for chat in range(12)]

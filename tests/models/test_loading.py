@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,9 @@ from hetrlhf import InputError
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.models.backbone import Backbone, BackboneConfig
 from hetrlhf.models.policy import Policy
-from hetrlhf.runtime.mapped import mapped_weights
+from hetrlhf.runtime.mapped import MappedWeight, mapped_weights, read_onto
+from hetrlhf.runtime.passes import Passes
+from hetrlhf.runtime.tokens import Tokens, to_bytes
 from tests import tiny
 
 ROWS = [{"prompt": "Plan a trip.", "response": text} for text in (" Take the train.", " Walk." * 40)]
@@ -48,10 +51,44 @@ def test_before_sharding_every_matrix_is_still_in_its_file(tiny_model, tmp_path,
     file = addresses_of(tmp_path / "model.safetensors")
     matrices = [p for name, p in mapped.named_parameters() if p.ndim > 1 and "lora" not in name]
     assert len(matrices) >= 30
-    assert all(any(weight.stored.data_ptr() in span for span in file) for weight in matrices)
+    assert all(any(weight.stored().data_ptr() in span for span in file) for weight in matrices)
     plain = Policy(config).compute_in(torch.bfloat16)
     assert (mapped.shortcuts, mapped.decoders) == (plain.shortcuts, plain.decoders)
     assert mapped.reference_cache.path == plain.reference_cache.path
+
+
+def test_a_mixture_s_experts_stay_in_their_file_and_are_rounded_when_frozen(tiny_model):
+    folder = tiny_model("mixtral", num_local_experts=4, num_key_value_heads=2, initializer_range=0.02)
+    stock = transformers.AutoModel.from_pretrained(folder)
+    with mapped_weights():
+        mapped = Backbone(BackboneConfig(folder, 0.5))
+    experts = {name: weight for name, weight in mapped.model.named_parameters() if weight.ndim == 3}
+    assert len(experts) == 8 and all(isinstance(weight, MappedWeight) for weight in experts.values())
+    assert all(
+        torch.equal(read_onto(own, own.device), stock.get_parameter(name)) for name, own in experts.items()
+    )
+    rounded = Backbone(BackboneConfig(folder, 0.5)).compute_in(torch.bfloat16)
+    dtypes = [rounded.model.get_parameter(name).dtype for name in experts]
+    assert dtypes == 4 * [torch.bfloat16] + 4 * [torch.float32]
+    expected = stock(torch.tensor([[5, 6, 7]])).last_hidden_state[:, -1]
+    assert (rounded([Tokens(b"", to_bytes([5, 6, 7]))]) - expected).norm() < 0.03 * expected.norm()
+
+
+def test_start_up_checks_are_remembered_for_the_same_weights_alone(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HETRLHF_CACHE", str(tmp_path))
+    monkeypatch.setattr("hetrlhf.runtime.packed_model._WEIGHTS_WORTH_REMEMBERING", 0)
+
+    def loaded(folder):
+        with mock.patch.object(Passes, "top", autospec=True, side_effect=Passes.top) as passes:
+            policy = Policy(BackboneConfig(str(folder), 0.5)).compute_in(torch.bfloat16)
+        return policy, passes.call_count
+
+    (first, checked), (second, again) = (loaded(tiny_model(language_head=True)) for _ in range(2))
+    assert (second.shortcuts, second.decoders) == (first.shortcuts, first.decoders)
+    assert checked > again == 1  # that it is causal
+    first.model.model.norm.weight.data[0] += 1
+    first.save(tmp_path / "changed")
+    assert loaded(tmp_path / "changed")[1] == checked
 
 
 @pytest.fixture

@@ -146,6 +146,9 @@ class SharedPromptDecoder(Decoder):
         return (by_row(on_prompt @ shared[1]) + by_row(on_own) @ own[1]).flatten(1, 2)[self._rows]
 
 
+DECODERS = (SharedPromptDecoder, StockDecoder, Decoder)
+
+
 def _recording(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **options: Any
 ) -> tuple[Tensor, None]:
@@ -167,8 +170,8 @@ transformers.AttentionInterface.register(_STEPPING, _stepping)
 
 @torch.no_grad()
 @exact_float32()
-def exact_decoders(passes: Passes, shortcuts: Shortcuts) -> list[type[Decoder]]:
-    """Those that give the plain pass's states on this model in float32, fastest first."""
+def exact_decoders(passes: Passes, shortcuts: Shortcuts) -> list[bool]:
+    """Which of `DECODERS` give the plain pass's states on this model in float32."""
 
     def states(kind: type[Decoder]) -> Tensor:
         decoder = kind(passes, [to_bytes([5, 6, 7, 8, 9]), to_bytes([5, 11])], samples=2)
@@ -186,5 +189,4 @@ def exact_decoders(passes: Passes, shortcuts: Shortcuts) -> list[type[Decoder]]:
             return False
 
     expected = states(Decoder)
-    faster = [SharedPromptDecoder, StockDecoder] if shortcuts.tiled else [StockDecoder]
-    return [*filter(exact, faster), Decoder]
+    return [shortcuts.tiled and exact(SharedPromptDecoder), exact(StockDecoder), True]

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -16,7 +17,7 @@ from hetrlhf.feedback.records import group_indices
 from hetrlhf.models.config import BackboneConfig
 from hetrlhf.models.members import EVERYONE
 from hetrlhf.models.policy import verify, vocabulary
-from hetrlhf.models.policy.decoders import exact_decoders
+from hetrlhf.models.policy.decoders import DECODERS, exact_decoders
 from hetrlhf.models.policy.text import PolicyText
 from hetrlhf.runtime import pretrained
 from hetrlhf.runtime.cache import StateCache
@@ -82,7 +83,10 @@ class Policy(PackedModel):
         self.text = PolicyText(tokenizer, self.config, model.generation_config.eos_token_id)
         self.reference: Any = None
         self._arrange(causal=True, thinned=True, adapters=len(members))
-        self.decoders = exact_decoders(self.passes, self.shortcuts)
+        exact = self._remembered(
+            ("decoders", self.shortcuts), partial(exact_decoders, self.passes, self.shortcuts)
+        )
+        self.decoders = list(compress(DECODERS, exact))
         self.reference_passes = self.passes
         if not self.config.lora_rank and not self.fully_frozen:
             self._freeze_a_reference()
@@ -102,8 +106,8 @@ class Policy(PackedModel):
             self.reference.eval()
         return self
 
-    def _faithful_dtype(self, wanted: torch.dtype) -> torch.dtype:
-        return verify.faithful_dtype(self.model, self.text.tokenizer, wanted)
+    def _is_faithful_in(self, wanted: torch.dtype) -> bool:
+        return verify.is_faithful(self.model, self.text.tokenizer, wanted)
 
     def _round_to(self, dtype: torch.dtype) -> None:
         for model in filter(None, (self.model, self.reference)):

@@ -1,6 +1,5 @@
 """Start-up checks that only a policy needs."""
 
-import logging
 from typing import Any
 
 import torch
@@ -10,8 +9,6 @@ from hetrlhf.models.policy.vocabulary import logits_of
 from hetrlhf.runtime import verify
 from hetrlhf.runtime.devices import exact_float32
 from hetrlhf.runtime.passes import Passes
-
-logger = logging.getLogger(__name__)
 
 # In bfloat16, SmolLM2 is 0.001 from itself, and pythia-70m, whose logits are near 1,000, is 1.7.
 _MOST_KL_A_TOKEN = 0.01
@@ -34,16 +31,10 @@ def require_plain_language_model(model: Any, passes: Passes, name: str) -> None:
 
 
 @torch.no_grad()
-def faithful_dtype(model: Any, tokenizer: Any, wanted: torch.dtype) -> torch.dtype:
-    """`wanted`, unless multiplying in it would make this float32 model a different policy."""
+def is_faithful(model: Any, tokenizer: Any, wanted: torch.dtype) -> bool:
+    """Whether this float32 model is still the same policy when it multiplies in `wanted`."""
     ids = tokenizer(_PROBE, return_tensors="pt")["input_ids"][:, :32].to(model.device)
     exact = model(input_ids=ids).logits[0].log_softmax(-1)
     with torch.autocast(ids.device.type, wanted, cache_enabled=False):
         rounded = model(input_ids=ids).logits[0].float().log_softmax(-1)
-    if (kl := (exact.exp() * (exact - rounded)).sum(-1).mean()) <= _MOST_KL_A_TOKEN:
-        return wanted
-    name = str(wanted).removeprefix("torch.")
-    logger.warning(
-        f"In {name} this model's predictions are {kl:.2g} nats a token off, so it runs in float32."
-    )
-    return torch.float32
+    return bool((exact.exp() * (exact - rounded)).sum(-1).mean() <= _MOST_KL_A_TOKEN)

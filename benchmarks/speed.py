@@ -1,26 +1,32 @@
-"""On one GPU, beside the peers, on random Llama shapes: reward training, DPO, scoring and sampling.
+"""Beside TRL and transformers: reward training, DPO, scoring and sampling, on a GPU or a CPU.
 
-    python benchmarks/gpu_speed.py [--shapes 1B 8B] [--jobs reward dpo score sample] [--steps 8 64]
+    python benchmarks/speed.py [--shapes 1B 8B] [--jobs reward dpo score sample] [--steps 8 64]
 
-Both sides take the same TL;DR rows, in bfloat16, with the same layers frozen and the same pairs in a step.
-The peer gets rows sorted by length, its frozen matrices in bfloat16, and the best of the pass sizes that fit.
-The sides take turns in one process, and a rate is the median of `--repeats` runs. The clock leaves out
-loading and saving; for training it runs from the first step until the finished model is ready.
-No model is downloaded, only a tokenizer. `--shapes tiny --pairs 8` tries the script out, also on a CPU.
+A GPU runs Llama shapes with random weights, and downloads only a tokenizer. A CPU runs SmolLM2-135M.
+Both sides take TL;DR rows in the same precision, with the same layers frozen and the same pairs in a step.
+The peer gets rows sorted by length, its frozen matrices in that precision, and its best pass size.
+The sides take turns, and a rate is the median of `--repeats` runs. The clock leaves out loading and saving;
+for training it runs from the first step until the finished model is ready.
+
+"Of the limit" is the arithmetic that the job cannot avoid, over what this machine's fastest matrix product
+does in our time. "At most" is the ratio that a program at that limit would reach.
 """
 
 import argparse
 import gc
 import json
 import math
+import multiprocessing
 import os
+import resource
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,12 +36,14 @@ import lightning
 import torch
 import transformers
 import trl
+from limits import fastest_rate, least_flops
 from policy_speed import NEW_TOKENS, trl_settings
-from reward_speed import BACKBONE, FROZEN, MAX_LENGTH, WORKLOADS, workload_rows
+from workloads import BACKBONE, FROZEN, MAX_LENGTH, WORKLOADS, bf16_is_native
 
 from hetrlhf.api.configuration import Configured
 from hetrlhf.api.sampling_options import open_policy
 from hetrlhf.api.training_run import staying_on_device
+from hetrlhf.cli import heap
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.models.backbone import Backbone, BackboneConfig
 from hetrlhf.models.policy.sampling import sample
@@ -50,6 +58,8 @@ SHAPES = {
 SAMPLES = 16
 DEVICE = chosen_device()
 ON_GPU = DEVICE.type == "cuda"
+BF16 = bf16_is_native()
+DTYPE, PRECISION = (torch.bfloat16, "bf16") if BF16 else (torch.float32, "fp32")
 
 
 @dataclass(frozen=True)
@@ -57,6 +67,8 @@ class Task:
     model: str
     rows: list[dict[str, str]]
     step: int
+    frozen: float = FROZEN
+    epochs: int = 1
     settings: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -71,7 +83,7 @@ def now() -> float:
     return time.perf_counter()
 
 
-def write_model(shape: str, tokenizer: Any, folder: str) -> None:
+def write_model(shape: str, tokenizer: str, folder: str) -> None:
     sizes = dict(zip(SIZES, SHAPES[shape], strict=True))
     ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 2, "max_position_embeddings": 8192}
     config = transformers.LlamaConfig(
@@ -80,29 +92,34 @@ def write_model(shape: str, tokenizer: Any, folder: str) -> None:
     torch.manual_seed(0)
     with DEVICE:
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    tokenizer_of(tokenizer).save_pretrained(folder)
+
+
+def tokenizer_of(model: str, **options: Any) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(model, pad_token="<|im_end|>", **options)
 
 
 def stock(task: Task, kind: str, trains: bool) -> Any:
-    """In bfloat16, but for the weights that train."""
-    options = {"num_labels": 1} if kind == "SequenceClassification" else {}
+    """In `DTYPE`, but for the weights that train."""
+    options = {"num_labels": 1, "pad_token_id": 2} if kind == "SequenceClassification" else {}
     loader = getattr(transformers, f"AutoModelFor{kind}")
     model = loader.from_pretrained(
-        task.model, dtype=torch.bfloat16, device_map=DEVICE, use_kernels=False, **options
+        task.model, dtype=DTYPE, device_map=DEVICE, use_kernels=False, **options
     ).requires_grad_(False)
     layers, tied = model.model.layers, model.config.tie_word_embeddings
     top = [model.score] if options else [] if tied else [model.lm_head]
-    for module in (*layers[int(FROZEN * len(layers)) :], model.model.norm, *top) if trains else ():
+    trained = (*layers[int(task.frozen * len(layers)) :], model.model.norm, *top) if task.frozen else [model]
+    for module in trained if trains else ():
         module.float().requires_grad_()
     return model
 
 
 def trl_training(job: str, task: Task, folder: Path, at_once: int) -> float:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(task.model)
+    tokenizer = tokenizer_of(task.model)
     texts = [row["prompt"] + max(row["chosen"], row["rejected"], key=len) for row in task.rows]
     lengths = list(map(len, tokenizer(texts).input_ids))
     rows = [task.rows[at] for at in sorted(range(len(texts)), key=lengths.__getitem__)]
-    settings = trl_settings(folder, task.step, at_once) | {"bf16": True, "disable_tqdm": True}
+    settings = trl_settings(folder, task.step, at_once) | {"disable_tqdm": True}
     settings |= {"max_length": MAX_LENGTH, "train_sampling_strategy": "sequential"}
     marks = []
 
@@ -129,8 +146,8 @@ def our_training(config: str, task: Task, folder: Path) -> float:
     (folder / "rows.json").write_text(json.dumps(task.rows))
     settings = {
         "data": {"path": folder / "rows.json", "batch_size": task.step},
-        "model.backbone": {"name": task.model, "frozen": FROZEN, "max_length": MAX_LENGTH},
-        "trainer": {"enable_checkpointing": False, "logger": False, "devices": 1, "precision": "bf16-mixed"},
+        "model.backbone": {"name": task.model, "frozen": task.frozen, "max_length": MAX_LENGTH},
+        "trainer": {"enable_checkpointing": False, "logger": False, "devices": 1, "max_epochs": task.epochs},
         "run_dir": folder / "run",
     }
     configured, marks = Configured.of([f"conf/{config}.yaml"], settings | task.settings), []
@@ -142,14 +159,14 @@ def our_training(config: str, task: Task, folder: Path) -> float:
     configured.trainer.callbacks.append(Clock())
     with staying_on_device(configured.model, configured.trainer):
         configured.trainer.fit(configured.model, datamodule=configured.datamodule)
-    return now() - marks[0]
+    return (now() - marks[0]) / task.epochs
 
 
 @torch.inference_mode()
 def stock_scoring(task: Task, folder: Path, at_once: int) -> float:
     """Each distinct text once."""
     model = stock(task, "SequenceClassification", False)
-    tokenizer, started = transformers.AutoTokenizer.from_pretrained(task.model), now()
+    tokenizer, started = tokenizer_of(task.model), now()
     texts = {row["prompt"] + row[side] for row in task.rows for side in ("chosen", "rejected")}
     encoded = sorted(tokenizer(list(texts)).input_ids, key=len)
     for at in range(0, len(encoded), 4 * at_once):
@@ -161,7 +178,9 @@ def stock_scoring(task: Task, folder: Path, at_once: int) -> float:
 
 def our_scoring(task: Task, folder: Path) -> float:
     with working_on(DEVICE):
-        backbone = Backbone(BackboneConfig(task.model, FROZEN, max_length=MAX_LENGTH)).place("bf16").freeze()
+        backbone = (
+            Backbone(BackboneConfig(task.model, FROZEN, max_length=MAX_LENGTH)).place(PRECISION).freeze()
+        )
     started = now()
     backbone.represent(read_feedback(task.rows))
     return now() - started
@@ -170,7 +189,7 @@ def our_scoring(task: Task, folder: Path) -> float:
 @torch.inference_mode()
 def stock_sampling(task: Task, folder: Path, at_once: int) -> float:
     model = stock(task, "CausalLM", False)
-    tokenizer, started = transformers.AutoTokenizer.from_pretrained(task.model, padding_side="left"), now()
+    tokenizer, started = tokenizer_of(task.model, padding_side="left"), now()
     prompts = sorted(task.prompts, key=len)
     lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
     for at in range(0, len(prompts), at_once):
@@ -181,7 +200,7 @@ def stock_sampling(task: Task, folder: Path, at_once: int) -> float:
 
 
 def our_sampling(task: Task, folder: Path) -> float:
-    policy = open_policy(task.model, "bf16")
+    policy = open_policy(task.model, PRECISION)
     policy.text.stops, started = [], now()
     sample(policy, task.prompts, SAMPLES, NEW_TOKENS, [[at] for at in range(len(task.prompts))])
     return now() - started
@@ -207,57 +226,90 @@ def measured(side: Callable[..., float], task: Task, *arguments: int) -> tuple[f
             seconds = side(task, Path(folder), *arguments)
         except torch.OutOfMemoryError:
             seconds = math.inf
-    return seconds, torch.cuda.max_memory_allocated() / 1e9 if ON_GPU else math.nan
+    resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return seconds, (torch.cuda.max_memory_allocated() if ON_GPU else resident) / 1e9
 
 
-def compared(job: str, task: Task, sizes: list[int], repeats: int) -> str:
+def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    """On a CPU, in a process of its own, so that the peak memory is its own too."""
+    if ON_GPU:
+        return function(*arguments)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), heap.keep_freed_memory) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def compared(job: str, task: Task, options: argparse.Namespace, flops_a_second: float) -> str:
     """The table's cells from the peer's pass size on."""
     peer, ours = JOBS[job]
-    first = {size: measured(peer, task, size) for size in dict.fromkeys(min(n, task.step) for n in sizes)}
+    peer_task, trains = task, job in ("reward", "dpo")
+    if trains:
+        # TRL shares nothing between pairs, so its rate shows on a sample that spans their lengths.
+        rows = sorted(task.rows, key=lambda row: len(row["prompt"] + row["chosen"] + row["rejected"]))
+        kept = min(max(options.peer_pairs, task.step), len(rows))
+        peer_task = replace(task, rows=[rows[int((at + 0.5) * len(rows) / kept)] for at in range(kept)])
+    sizes = dict.fromkeys(min(size, task.step) for size in options.at_once)
+    first = {size: alone(measured, peer, peer_task, size) for size in sizes}
     best = min(first, key=first.__getitem__)
-    runs = [(first[best], measured(ours, task))]
-    runs += [(measured(peer, task, best), measured(ours, task)) for _ in range(repeats - 1)]
+    runs = [(first[best], alone(measured, ours, task))]
+    for _ in range(options.repeats - 1):
+        runs.append((alone(measured, peer, peer_task, best), alone(measured, ours, task)))
+    (peer_seconds, peer_peak), (seconds, peak) = map(statistics.median_high, zip(*runs, strict=True))
+    peer_seconds *= len(task.rows) / len(peer_task.rows)
     work = len(task.prompts) * SAMPLES if job == "sample" else len(task.rows)
-    medians = [statistics.median_high(side) for side in zip(*runs, strict=True)]
-    cells = " | ".join(f"{work / seconds:.1f} | {peak:.0f}" for seconds, peak in medians)
-    return f"{best} | {work} | {cells} | {medians[0][0] / medians[1][0]:.1f}x"
+    cells = (
+        f"{best} | {work} | {work / peer_seconds:.2f} | {peer_peak:.1f} | {work / seconds:.2f} | {peak:.1f}"
+    )
+    if job == "sample":  # bound by memory traffic, not by arithmetic
+        return f"{cells} | {peer_seconds / seconds:.1f}x | - | -"
+    least = alone(least_flops, job, task.model, task.rows, task.frozen, task.epochs) / flops_a_second
+    return f"{cells} | {peer_seconds / seconds:.1f}x | {least / seconds:.0%} | {peer_seconds / least:.1f}x"
+
+
+def parsed() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add = parser.add_argument
+    add("--shapes", nargs="+", default=["1B"] if ON_GPU else [BACKBONE], help="of tiny, 1B, 8B, or models")
+    add("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--steps", nargs="+", type=int, default=[8, 64] if ON_GPU else [8], help="pairs in a step")
+    add("--at_once", nargs="+", type=int, default=[8, 16] if ON_GPU else [1], help="the peer's pass sizes")
+    add("--pairs", type=int, default=640 if ON_GPU else 96, help="about this many a workload")
+    add("--peer_pairs", type=int, default=192 if ON_GPU else 16, help="of those, for TRL")
+    add("--frozen", type=float, default=FROZEN)
+    add("--epochs", type=int, default=1, help="ours; TRL's rate is the same in every epoch")
+    add("--repeats", type=int, default=3)
+    add("--data", type=Path, default=Path(__file__).parents[2] / "shared/data/tldr_openai")
+    add("--tokenizer", default=BACKBONE, help="for the random shapes: a hub name or a folder")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["1B", "8B"])
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--steps", nargs="+", type=int, default=[8, 64], help="pairs in a step")
-    parser.add_argument("--at_once", nargs="+", type=int, default=[8, 16], help="the peer's pass sizes")
-    parser.add_argument("--pairs", type=int, default=640, help="about this many a workload")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--data", type=Path, default=Path(__file__).parents[2] / "shared/data/tldr_openai")
-    parser.add_argument("--tokenizer", default=BACKBONE, help="a hub name or a folder")
-    options = parser.parse_args()
+    options = parsed()
     if not options.data.is_dir():
         return print(f"Skipped: {options.data} is absent; pass --data, a folder with OpenAI's TL;DR batches.")
-    if not ON_GPU and options.shapes != ["tiny"]:
-        return print("Skipped: there is no GPU; only --shapes tiny runs on a CPU.")
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.tokenizer, pad_token="<|im_end|>")
-    rows = {
-        name: workload_rows(options.data / WORKLOADS[name][0], name == "single", options.pairs)
-        for name in options.workloads
-    }
+    rows = {name: WORKLOADS[name](options.data, options.pairs) for name in options.workloads}
+    rate = alone(fastest_rate, DEVICE, DTYPE)
     versions = ", ".join(f"{each.__name__} {each.__version__}" for each in (torch, transformers, trl))
-    print(f"On {torch.cuda.get_device_name() if ON_GPU else 'a CPU'}, with {versions}.\n")
-    print("| shape | job | workload | step | peer's pass | work | peer's rate | GB | our rate | GB | ratio |")
-    print("| --- " * 11 + "|")
+    machine = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU cores"
+    print(f"On {machine}, which multiplied {PRECISION} at {rate / 1e9:,.0f} GFLOP/s, with {versions}.\n")
+    print(
+        "| shape | job | workload | step | peer's pass | work | peer's rate | GB | our rate | GB | ratio ",
+        end="",
+    )
+    print("| of the limit | at most |\n" + "| --- " * 13 + "|")
     for shape in options.shapes:
-        with tempfile.TemporaryDirectory() as model:
-            write_model(shape, tokenizer, model)
+        with tempfile.TemporaryDirectory() as folder:
+            model = folder if shape in SHAPES else shape
+            if shape in SHAPES:
+                alone(write_model, shape, options.tokenizer, folder)
             for job in options.jobs:
                 trains = job in ("reward", "dpo")
                 for workload in list(rows)[-1:] if job == "sample" else rows:
                     for step in options.steps if trains else [max(options.at_once)]:
-                        task = Task(model, rows[workload], step)
-                        cells = compared(job, task, options.at_once, options.repeats)
+                        task = Task(
+                            model, rows[workload], step, options.frozen, options.epochs if trains else 1
+                        )
+                        cells = compared(job, task, options, rate)
                         print(
                             f"| {shape} | {job} | {workload} | {step if trains else '-'} | {cells} |",
                             flush=True,
