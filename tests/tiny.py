@@ -12,6 +12,7 @@ _LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
 ARCHITECTURES = {
     "llama": _LLAMA,
     "qwen3": _LLAMA,
+    "mixtral": _LLAMA | {"num_local_experts": 4},
     "mistral": _LLAMA | {"sliding_window": 12},
     "gemma2": _LLAMA | {"sliding_window": 12},
     "gemma3_text": _LLAMA

@@ -19,14 +19,14 @@ def conversations(feedback: Feedback, most_records: float = np.inf) -> np.ndarra
     """
     prompts, index, sizes = np.unique(feedback.prompt, return_inverse=True, return_counts=True)
     texts: list[Any] = [feedback.prompts[prompt] for prompt in prompts.tolist()]
-    labels, label, size = np.empty(len(texts), np.int64), 0, 0
+    labels, label, size = np.empty(len(texts), np.int64), 0, np.int64(0)
     opening: Any = None
     for at in sorted(range(len(texts)), key=lambda at: (isinstance(texts[at], str), texts[at])):
         text = texts[at]
         if not (goes_on := opening and text[: len(opening)] == opening):
             opening = None if isinstance(text, str) and len(text) < _SHORTEST_TRANSCRIPT else text
         if not goes_on or size + sizes[at] > most_records:
-            label, size = at, 0
+            label, size = at, np.int64(0)
         labels[at], size = label, size + sizes[at]
     return prompts[first_alike(labels)][index]
 

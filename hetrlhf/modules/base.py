@@ -225,6 +225,8 @@ class FeedbackModule(StepInParts):
         self._started = time.perf_counter()
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_index: int) -> None:
+        # What runs after an early stop would store states, rounded its own way, for a resumed run to read.
+        self.backbone.stores_trunks = not self.trainer.should_stop
         if isinstance(self.rows.bank, TokenBank):
             tokens = self.trainer.world_size * self.rows.bank.encoded_length(batch.feedback)
             self.log("train/tokens_per_second", tokens / (time.perf_counter() - self._started), batch_size=1)

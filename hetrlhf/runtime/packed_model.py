@@ -53,6 +53,7 @@ class PackedModel(nn.Module):
     text: TextEncoder
     revision: str | None
     """The hub commit that the weights came from."""
+    stores_trunks = True
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -230,7 +231,7 @@ class PackedModel(nn.Module):
             # Pieces overlap where texts part inside one, and a device writes repeated rows in any order.
             places, first = np.unique(np.concatenate([pieces[key] for key in found]), return_index=True)
             states[places] = torch.cat(list(found.values())).view(-1, states.shape[1])[first].to(states)
-        if self.cache and missing:
+        if self.cache and missing and self.stores_trunks:
             computed = states[np.concatenate(list(missing.values()))].cpu()
             self.cache.put(dict(zip(missing, computed.split(list(map(len, missing.values()))), strict=True)))
         self._latest_trunk = None if states.is_inference() else (pack, states)

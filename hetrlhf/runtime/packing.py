@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hetrlhf.runtime.tokens import TOKEN_BYTES, Tokens, count, to_ids
+from hetrlhf.runtime.tokens import TOKEN_BYTES, Tokens, count, shared_bytes, to_ids
 
 ALIGNMENT = 64
 """Packed rows are a multiple of this long: CPU matmul kernels are compiled for each new shape."""
@@ -126,12 +126,7 @@ def encoded_length(items: Iterable[Tokens], packed: bool) -> int:
 
 def shared_lengths(texts: Sequence[bytes]) -> list[int]:
     """How many tokens each text begins with in common with the one before it."""
-    lengths = []
-    for before, text in pairwise([b"", *texts]):
-        size = min(len(before), len(text))
-        differing = int.from_bytes(before[:size]) ^ int.from_bytes(text[:size])
-        lengths.append((8 * size - differing.bit_length()) // (8 * TOKEN_BYTES))
-    return lengths
+    return [shared_bytes(*neighbours) // TOKEN_BYTES for neighbours in pairwise([b"", *texts])]
 
 
 def runs(sizes: Sequence[int], shared: Sequence[int], budget: int) -> list[slice]:

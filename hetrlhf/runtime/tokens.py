@@ -314,10 +314,9 @@ def _ends(text: bytes, room: int) -> bytes:
 
 def shared_bytes(first: bytes, second: bytes) -> int:
     """The length of the tokens that both begin with."""
-    if second.startswith(first):
-        return len(first)
-    size = min(count(first), count(second))
-    return int(np.append(to_ids(first)[:size] != to_ids(second)[:size], True).argmax()) * TOKEN_BYTES
+    size = min(len(first), len(second))
+    differing = int.from_bytes(first[:size]) ^ int.from_bytes(second[:size])
+    return (8 * size - differing.bit_length()) // (8 * TOKEN_BYTES) * TOKEN_BYTES
 
 
 def _as_text(prompt: Prompt) -> str:

@@ -58,7 +58,7 @@ def test_before_sharding_every_matrix_is_still_in_its_file(tiny_model, tmp_path,
 
 
 def test_a_mixture_s_experts_stay_in_their_file_and_are_rounded_when_frozen(tiny_model):
-    folder = tiny_model("mixtral", num_local_experts=4, num_key_value_heads=2, initializer_range=0.02)
+    folder = tiny_model("mixtral", initializer_range=0.02)
     stock = transformers.AutoModel.from_pretrained(folder)
     with mapped_weights():
         mapped = Backbone(BackboneConfig(folder, 0.5))
