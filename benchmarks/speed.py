@@ -2,8 +2,8 @@
 
     python benchmarks/speed.py [--shapes 1B 8B] [--jobs reward dpo score sample] [--steps 8 64]
 
-A GPU runs Llama shapes with random weights, and downloads only a tokenizer. A CPU runs SmolLM2-135M.
-Both sides take TL;DR rows in the same precision, with the same layers frozen and the same pairs in a step.
+A CPU runs SmolLM2-135M on TL;DR. A GPU runs Llama shapes with random weights on made-up words, offline.
+Both sides take the rows in the same precision, with the same layers frozen and the same pairs in a step.
 The peer gets rows sorted by length, its frozen matrices in that precision, and its best pass size.
 The sides take turns, and a rate is the median of `--repeats` runs. The clock leaves out loading and saving;
 for training it runs from the first step until the finished model is ready.
@@ -33,12 +33,13 @@ from typing import Any
 
 import datasets
 import lightning
+import tokenizers
 import torch
 import transformers
 import trl
 from limits import fastest_rate, least_flops
 from policy_speed import NEW_TOKENS, trl_settings
-from workloads import BACKBONE, FROZEN, MAX_LENGTH, WORKLOADS, bf16_is_native
+from workloads import BACKBONE, FROZEN, MAX_LENGTH, WORDS, WORKLOADS, bf16_is_native, workload
 
 from hetrlhf.api.configuration import Configured
 from hetrlhf.api.sampling_options import open_policy
@@ -56,6 +57,7 @@ SHAPES = {
     "8B": (4096, 14_336, 32, 32, 128_256),
 }
 SAMPLES = 16
+_PADDING = "<|im_end|>"  # token 2, in SmolLM2 too
 DEVICE = chosen_device()
 ON_GPU = DEVICE.type == "cuda"
 BF16 = bf16_is_native()
@@ -83,7 +85,7 @@ def now() -> float:
     return time.perf_counter()
 
 
-def write_model(shape: str, tokenizer: str, folder: str) -> None:
+def write_model(shape: str, folder: str) -> None:
     sizes = dict(zip(SIZES, SHAPES[shape], strict=True))
     ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 2, "max_position_embeddings": 8192}
     config = transformers.LlamaConfig(
@@ -92,11 +94,14 @@ def write_model(shape: str, tokenizer: str, folder: str) -> None:
     torch.manual_seed(0)
     with DEVICE:
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    tokenizer_of(tokenizer).save_pretrained(folder)
+    numbers = {word: at for at, word in enumerate(["<end>", "<unknown>", _PADDING, *WORDS])}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbers, "<unknown>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(folder)
 
 
 def tokenizer_of(model: str, **options: Any) -> Any:
-    return transformers.AutoTokenizer.from_pretrained(model, pad_token="<|im_end|>", **options)
+    return transformers.AutoTokenizer.from_pretrained(model, pad_token=_PADDING, **options)
 
 
 def stock(task: Task, kind: str, trains: bool) -> Any:
@@ -279,15 +284,13 @@ def parsed() -> argparse.Namespace:
     add("--epochs", type=int, default=1, help="ours; TRL's rate is the same in every epoch")
     add("--repeats", type=int, default=3)
     add("--data", type=Path, default=Path(__file__).parents[2] / "shared/data/tldr_openai")
-    add("--tokenizer", default=BACKBONE, help="for the random shapes: a hub name or a folder")
     return parser.parse_args()
 
 
 def main() -> None:
     options = parsed()
-    if not options.data.is_dir():
+    if not options.data.is_dir() and set(options.shapes) - SHAPES.keys():
         return print(f"Skipped: {options.data} is absent; pass --data, a folder with OpenAI's TL;DR batches.")
-    rows = {name: WORKLOADS[name](options.data, options.pairs) for name in options.workloads}
     rate = alone(fastest_rate, DEVICE, DTYPE)
     versions = ", ".join(f"{each.__name__} {each.__version__}" for each in (torch, transformers, trl))
     machine = torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU cores"
@@ -299,19 +302,18 @@ def main() -> None:
     print("| of the limit | at most |\n" + "| --- " * 13 + "|")
     for shape in options.shapes:
         with tempfile.TemporaryDirectory() as folder:
-            model = folder if shape in SHAPES else shape
+            model, data = (folder, None) if shape in SHAPES else (shape, options.data)
+            rows = {name: workload(name, data, options.pairs) for name in options.workloads}
             if shape in SHAPES:
-                alone(write_model, shape, options.tokenizer, folder)
+                alone(write_model, shape, folder)
             for job in options.jobs:
                 trains = job in ("reward", "dpo")
-                for workload in list(rows)[-1:] if job == "sample" else rows:
+                for name in list(rows)[-1:] if job == "sample" else rows:
                     for step in options.steps if trains else [max(options.at_once)]:
-                        task = Task(
-                            model, rows[workload], step, options.frozen, options.epochs if trains else 1
-                        )
+                        task = Task(model, rows[name], step, options.frozen, options.epochs if trains else 1)
                         cells = compared(job, task, options, rate)
                         print(
-                            f"| {shape} | {job} | {workload} | {step if trains else '-'} | {cells} |",
+                            f"| {shape} | {job} | {name} | {step if trains else '-'} | {cells} |",
                             flush=True,
                         )
 

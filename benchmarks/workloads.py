@@ -1,5 +1,8 @@
 """The rows and settings that the speed benchmarks share. The texts are TL;DR posts and their summaries."""
 
+import random
+from itertools import combinations, groupby
+from operator import itemgetter
 from pathlib import Path
 
 BACKBONE = "HuggingFaceTB/SmolLM2-135M"
@@ -8,6 +11,8 @@ PAIRS_A_STEP = 8
 MAX_LENGTH = 1024
 # What the `hetrlhf` command asks of glibc for itself. Both sides get it.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
+WORKLOADS = ("grouped", "chats", "single")
+WORDS = [f"w{at}" for at in range(4096)]
 _FOLLOW_UPS = ("Can you say that another way?", "What would you leave out?", "Try once more, please.")
 
 
@@ -43,22 +48,36 @@ def bf16_is_native() -> bool:
     )
 
 
-def chat_rows(path: Path, pairs: int) -> list[dict[str, str]]:
-    """Made-up chats of four turns with one pair a turn: a post, then three requests for another summary."""
-    posts: dict[str, list[dict[str, str]]] = {}
-    for row in workload_rows(path, False, None):
-        posts.setdefault(row["prompt"], []).append(row)
-    rows = []
-    for prompt, own in [post for post in posts.items() if len(post[1]) >= 4][: pairs // 4]:
-        for turn, (row, request) in enumerate(zip(own, (*_FOLLOW_UPS, ""), strict=False), 1):
-            # Numbered, since a post's pairs repeat its summaries and real turns would not.
-            rows.append(row | {"prompt": prompt} | {s: f" {turn}.{row[s]}" for s in ("chosen", "rejected")})
-            prompt += f"{rows[-1]['chosen']}\n\nUser: {request}\n\nAssistant:"
+def workload(name: str, folder: Path | None, pairs: int) -> list[dict[str, str]]:
+    """`grouped` has about 6 pairs a post and `single` one. With no `folder`, the words are made up."""
+    single, wanted = name == "single", 4 * pairs if name == "chats" else pairs
+    if folder:
+        rows = workload_rows(folder / ("batch13.json" if single else "batch18.json"), single, wanted)
+    else:
+        rows = _made_up_rows(1 if single else 6, wanted)
+    return _as_chats(rows)[:pairs] if name == "chats" else rows
+
+
+def _made_up_rows(pairs_a_post: int, pairs: int) -> list[dict[str, str]]:
+    """Four summaries of each post. A word is a token, and the lengths are about TL;DR's."""
+    generator, rows = random.Random(0), []
+
+    def text(shortest: int, longest: int) -> str:
+        return " ".join(["", *generator.choices(WORDS, k=generator.randint(shortest, longest))])
+
+    for _ in range(-(-pairs // pairs_a_post)):
+        post, summaries = text(220, 480), [text(20, 48) for _ in range(4)]
+        for chosen, rejected in list(combinations(summaries, 2))[:pairs_a_post]:
+            rows.append({"prompt": post, "chosen": chosen, "rejected": rejected, "split": "train"})
     return rows
 
 
-WORKLOADS = {
-    "grouped": lambda folder, pairs: workload_rows(folder / "batch18.json", False, pairs),
-    "chats": lambda folder, pairs: chat_rows(folder / "batch18.json", pairs),
-    "single": lambda folder, pairs: workload_rows(folder / "batch13.json", True, pairs),
-}
+def _as_chats(pairs: list[dict[str, str]]) -> list[dict[str, str]]:
+    """Four turns with one pair a turn: a post, then three requests for another summary."""
+    rows = []
+    for prompt, group in groupby(pairs, itemgetter("prompt")):
+        own = list(group)
+        for turn, request in enumerate((*_FOLLOW_UPS, "") if len(own) >= 4 else ()):
+            rows.append(own[turn] | {"prompt": prompt})
+            prompt += f"{own[turn]['chosen']}\n\nUser: {request}\n\nAssistant:"
+    return rows
