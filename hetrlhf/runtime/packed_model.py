@@ -229,7 +229,8 @@ class PackedModel(nn.Module):
             states = torch.zeros(size, dtype=self.passes.dtype, device=self.model.device)
         if found:
             # Pieces overlap where texts part inside one, and a device writes repeated rows in any order.
-            places, first = np.unique(np.concatenate([pieces[key] for key in found]), return_index=True)
+            distinct = np.unique(np.concatenate([pieces[key] for key in found]), return_index=True)
+            places, first = map(torch.from_numpy, distinct)
             states[places] = torch.cat(list(found.values())).view(-1, states.shape[1])[first].to(states)
         if self.cache and missing and self.stores_trunks:
             computed = states[np.concatenate(list(missing.values()))].cpu()
