@@ -25,6 +25,7 @@ from hetrlhf.runtime import private
 CUDA = torch.device("cuda", 0)
 _ANSWERS = {"device": CUDA, "is_cuda": True, "is_cpu": False}
 _TAKE_BOTH_DEVICES = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "view_as", "expand_as"}
+_WAITING = {"cpu", "item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "unique"}
 _INDEXING = {"__getitem__", "__setitem__"}
 
 
@@ -82,7 +83,8 @@ def stand_in_gpu():
 
 def flash_attention(query, key, value, starts, longest, window, scale):
     """What the kernel's documents say: a sequence's last query lines up with its last key."""
-    lengths = [own.diff().tolist() for own in starts]
+    with torch._C.DisableTorchFunction():  # the real kernel reads them without a sync
+        lengths = [own.diff().tolist() for own in starts]
     assert longest == tuple(map(max, lengths)) and starts[0].dtype == torch.int32
     key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
     outputs = []
@@ -101,11 +103,14 @@ def _without_the_hub(model, device=None, **_):
 
 class _Device(TorchFunctionMode):
     operations = 0
+    syncs = 0  # the times that the host waits for a value
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         name, options = function.__name__, options or {}
         if name == "__get__":
             return _attribute(function, arguments[0])
+        if name in _WAITING and _is_marked(arguments[0]):
+            self.syncs += 1
         if name in ("to", "cpu", "cuda", "type_as"):
             return _moved(name, *arguments, **options)
         if options.get("device") is not None and name != "_parse_to":

@@ -21,7 +21,7 @@ from hetrlhf.runtime.packing import make_packs
 from hetrlhf.runtime.tokens import Tokens, to_bytes, to_ids
 from tests import tiny
 from tests.models.test_packing import ITEMS
-from tests.stand_in_gpu import CUDA, flash_attention, some_gpu
+from tests.stand_in_gpu import CUDA, flash_attention, some_gpu, stand_in_gpu
 
 
 @pytest.fixture(autouse=True)
@@ -122,15 +122,32 @@ def test_a_wide_posterior_is_the_cpu_s(labels):
     torch.testing.assert_close((found.centres, found.values), (expected.centres, expected.values))
 
 
-def test_sampling_draws_the_cpu_s_tokens_and_looks_at_one_step_in_eight(tiny_model):
+def test_sampling_draws_the_cpu_s_tokens(tiny_model):
     policy = Policy(BackboneConfig(tiny_model(language_head=True), frozen=1))
     policy.text.stops = list(range(1, 20))
     arguments = ["Plan a trip.", "Go."], 6, 32, [[0], [1]]
     expected = sample(policy, *arguments)
-    with some_gpu(), mock.patch.object(torch, "stack", wraps=torch.stack) as stack:
+    with some_gpu():
         assert sample(policy.place("fp32"), *arguments).items == expected.items
-        looks = sum(call.args[0][0].dtype == torch.bool for call in stack.call_args_list)
-        assert (looks, len(expected.lengths.unique()) > 3) == (32 // 8, True)
+        assert len(expected.lengths.unique()) > 3
         policy.model.get_input_embeddings().weight.data[20:] = torch.nan
         with pytest.raises(InputError, match="not finite"):
             sample(policy, *arguments)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only the stand-in counts syncs")
+def test_the_host_waits_once_in_eight_tokens_and_never_inside_a_pass(tiny_model):
+    policy = Policy(BackboneConfig(tiny_model(language_head=True), frozen=0.5, cache_gb=0))
+    policy.text.stops = []
+    items = [Tokens(to_bytes([5, 6, 7]), to_bytes([8, last])) for last in (9, 10)]
+    with stand_in_gpu() as gpu:
+        policy.place("bf16")(items)  # the kernel's check waits
+
+        def syncs(work, *arguments):
+            before = gpu.syncs
+            work(policy, *arguments)
+            return gpu.syncs - before
+
+        short, long = (syncs(sample, ["Plan a trip.", "Go."], 6, tokens, [[0], [1]]) for tokens in (8, 32))
+        assert long - short == (32 - 8) // 8
+        assert syncs(lambda policy: policy(items).sum().backward()) == 0
