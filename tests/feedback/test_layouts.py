@@ -303,3 +303,25 @@ def test_features_follow_a_layouts_rows():
     feedback = read_feedback(rows, features=["size"])
     assert feedback.axes == ["score"]
     assert feedback.features["size"][:, 0].tolist() == list(map(len, feedback.responses))
+
+
+def test_helpsteers_marked_turns_and_its_lists_of_every_raters_numbers():
+    prompt = "Hi.\n<extra_id_1>Assistant\nHello.\n<extra_id_1>User\nPlan a trip."
+    numbers = dict.fromkeys(("correctness", "coherence", "complexity", "verbosity"), (4, 4, 3))
+    row = {"prompt": prompt, "response": "Go.", "helpfulness": [3, 1, 2]} | {
+        n: [*v] for n, v in numbers.items()
+    }
+    feedback = read_feedback([row])
+    assert feedback.prompts == [(("user", "Hi."), ("assistant", "Hello."), ("user", "Plan a trip."))]
+    assert feedback.values[:, feedback.axes.index("helpfulness")].tolist() == [3, 1, 2]
+
+
+def test_a_polis_comment_may_end_in_a_line_break(tmp_path):
+    header = "timestamp,datetime,comment-id,author-id,agrees,disagrees,moderated,comment-body\n"
+    (tmp_path / "comments.csv").write_text(
+        f'{header}9,Wed Jun 18,0,0,1,0,1,"Raise it.\n"\n9,Wed,1,0,0,1,1,No.\n'
+    )
+    (tmp_path / "votes.csv").write_text(
+        "timestamp,datetime,comment-id,voter-id,vote\n1,d,0,7,1\n2,d,1,7,-1\n"
+    )
+    assert read_feedback(tmp_path).responses == ["Raise it.\n", "No."]

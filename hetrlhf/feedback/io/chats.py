@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, filterfalse, islice, repeat
-from operator import itemgetter
+from operator import eq, itemgetter
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ _REGULAR = {
     ("role", "content"): {role: role for role in ("user", "assistant", "system")},
     ("from", "value"): {"human": "user", "gpt": "assistant", "system": "system"},
 }
+_MARK = "<extra_id_1>"
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _KEYS = "|".join(("role", "content", "from", "value", "tool_calls", *REASONING))
 _WRITTEN_OUT = re.compile(rf"""\s*\[?\s*\{{\s*(["'])({_KEYS})\1\s*:""")
@@ -65,6 +66,19 @@ def transcript(text: str) -> Messages | None:
     return tuple(turns)
 
 
+def with_marked_turns(prompts: Coded) -> Coded:
+    """HelpSteer writes a prompt of several turns as one text, with a mark before each speaker's name."""
+
+    def turns(text: Any) -> Prompt:
+        if type(text) is not str or _MARK not in text:
+            return text
+        parts = ["User", *re.split(f"\n{_MARK}(User|Assistant)\n", text)]
+        found = tuple(zip(map(str.lower, parts[::2]), parts[1::2], strict=True))
+        return found if len(found) > 1 and found[-1][0] == "user" else text
+
+    return Coded(list(map(turns, prompts.values)), prompts.codes)
+
+
 def tools(cell: Any) -> str:
     """The tools on offer as JSON text, or nothing."""
     listed = cells.container(cell, list)
@@ -73,23 +87,44 @@ def tools(cell: Any) -> str:
     return cells.within_limit(_json([_function(tool) for tool in listed])) if listed else ""
 
 
+def twins(first: Any, second: Any) -> list[list[Any]] | None:
+    """The prompts and each side's replies, if regular conversations differ only in their last message.
+
+    What the sides share is then read once.
+    """
+    if {*map(type, first), *map(type, second)} != {list} or not (all(first) and all(second)):
+        return None
+    contexts = list(map(itemgetter(slice(-1)), first))
+    if not all(map(eq, contexts, map(itemgetter(slice(-1)), second))):
+        return None
+    replies = [_regular_turns(list(map(itemgetter(-1), side)), 1) for side in (first, second)]
+    words = [own[1] for own in replies if own and {*own[0]} == {"assistant"}]
+    prompts = _regular(contexts) if len(words) == 2 else None
+    return prompts and [prompts, *words]
+
+
 def _regular(values: Sequence[Any]) -> list[Messages] | None:
     """As `text_or_messages`, but all at once, if every message is just a usual role and its words."""
     if (types := set(map(type, values))) not in ({list}, {dict}):
         return None
     sizes = list(map(len, values)) if list in types else [1] * len(values)
-    messages = list(chain.from_iterable(values)) if list in types else values
+    found = _regular_turns(list(chain.from_iterable(values)) if list in types else values, max(sizes))
+    if found is None or not min(sizes):
+        return None
+    return list(map(tuple, map(islice, repeat(zip(*found, strict=True)), sizes)))
+
+
+def _regular_turns(messages: Sequence[Any], most: int) -> tuple[list[str], list[str]] | None:
+    """Each message's role and words. A cell has at `most` so many of them."""
     try:
         (role, content), roles = next(each for each in _REGULAR.items() if each[0][0] in messages[0])
         words = list(map(itemgetter(content), messages))
-        turns = iter(list(zip(map(roles.__getitem__, map(itemgetter(role), messages)), words, strict=True)))
+        speakers = list(map(roles.__getitem__, map(itemgetter(role), messages)))
         "".join(filterfalse(str.isascii, words)).encode()
     except (LookupError, TypeError, ValueError, StopIteration):
         return None
-    longest = max(map(len, words)) * max(sizes)
-    if set(map(len, messages)) != {2} or not min(sizes) or longest > cells.MAX_TEXT_CHARACTERS:
-        return None
-    return list(map(tuple, map(islice, repeat(turns), sizes)))
+    fits = max(map(len, words)) * most <= cells.MAX_TEXT_CHARACTERS
+    return (speakers, words) if fits and set(map(len, messages)) == {2} else None
 
 
 def _is_written_out(cell: str) -> bool:

@@ -17,16 +17,7 @@ _NO_PROMPT = "is plain text, so the table needs a 'prompt' column"
 
 def texts(table: Table, columns: tuple[str, ...]) -> tuple[Coded, list[Coded], list[str]]:
     """Each row's prompt, its responses column by column, and notes on how they were read."""
-    prompts = chats.column(table, "prompt") if "prompt" in table.columns else Coded.constant(None, len(table))
-    responses, notes = [chats.column(table, name) for name in columns], []
-    plain = all(set(map(type, side.values)) == {str} for side in responses)
-    if plain and "prompt" not in table.columns:
-        # Replies may begin alike by chance, while the prompt sits in a column of another name.
-        if not table.columns.keys().isdisjoint(PROMPTS) and not chats.transcript(responses[0][0]):
-            raise missing_column(table, "prompt")
-        notes.append("There is no 'prompt' column, so the prompt is what comes before the replies.")
-    if notes or not plain:
-        prompts, *responses = _parted(table, columns, prompts, responses)
+    (prompts, *responses), notes = _twins(table, columns) or _any_texts(table, columns)
     if "system" in table.columns and not cells.looks_numeric(Coded.of(table.columns["system"]).values):
         prompts = _each_pair(prompts, cells.convert(table, "system", _system), _with_system)
         notes.append("The 'system' column is read as each row's system message.")
@@ -39,10 +30,40 @@ def as_turns(prompt: Prompt) -> Messages:
     return (("user", prompt),) if isinstance(prompt, str) else prompt
 
 
+def _twins(table: Table, columns: tuple[str, ...]) -> tuple[list[Coded], list[str]] | None:
+    """The usual battle, in which two whole conversations part at the reply that is judged."""
+    if len(columns) != 2 or "prompt" in table.columns:
+        return None
+    found = chats.twins(*(table.columns[name] for name in columns))
+    if not found or (np.array(list(map(len, found[0]))) + 1 > 2 * _turns(table)).any():
+        return None
+    return [Coded(column, np.arange(len(table))) for column in found], []
+
+
+def _any_texts(table: Table, columns: tuple[str, ...]) -> tuple[list[Coded], list[str]]:
+    prompts = Coded.constant(None, len(table))
+    if "prompt" in table.columns:
+        prompts = chats.with_marked_turns(chats.column(table, "prompt"))
+    responses, notes = [chats.column(table, name) for name in columns], []
+    plain = all(set(map(type, side.values)) == {str} for side in responses)
+    if plain and "prompt" not in table.columns:
+        # Replies may begin alike by chance, while the prompt sits in a column of another name.
+        if not table.columns.keys().isdisjoint(PROMPTS) and not chats.transcript(responses[0][0]):
+            raise missing_column(table, "prompt")
+        notes.append("There is no 'prompt' column, so the prompt is what comes before the replies.")
+    return _parted(table, columns, prompts, responses) if notes or not plain else [prompts, *responses], notes
+
+
+def _turns(table: Table) -> np.ndarray:
+    """The reply that each row judges, counted from 1; infinite for the last."""
+    if "__turn" not in table.columns:
+        return np.full(len(table), np.inf)
+    turns = cells.numbers(table, "__turn", required=False)
+    return np.where(np.isnan(turns), np.inf, turns)
+
+
 def _parted(table: Table, columns: tuple[str, ...], prompts: Coded, responses: list[Coded]) -> list[Coded]:
-    turns: list[Any] = [None] * len(table)
-    if "__turn" in table.columns and len(columns) > 1:
-        turns = np.nan_to_num(cells.numbers(table, "__turn", required=False), nan=np.inf).tolist()
+    turns = _turns(table).tolist() if "__turn" in table.columns and len(columns) > 1 else [None] * len(table)
     if (usual := _last_replies(list(prompts), list(map(list, responses)), turns)) is not None:
         return [Coded(column, np.arange(len(table))) for column in usual]
     rows, causes = [], {}

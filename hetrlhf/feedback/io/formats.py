@@ -35,6 +35,11 @@ MAX_ARRAY_CHARACTERS = 1_000_000_000
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", *SPREADSHEETS, *STORES)
 _BLOCK_CHARACTERS = 4_000_000
 _MANY_LINES = 10_000
+_BY_CHANCE = 0.1
+_RUNS_ON = (
+    "it runs on to line {}, though each line looks like a row of its own; quote a cell that holds a "
+    "quotation mark, and double that mark. If the file is right, save it as JSON Lines"
+)
 _ARROW_TYPES = {str: "string", int: "int64", float: "float64", bool: "bool"}
 
 
@@ -202,18 +207,36 @@ def _csv_rows(
 ) -> Iterator[tuple[int, list[str]]]:
     lines = islice(_lines(file, name), first - 1, None)
     reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True), first
+    before: list[str] = []
+    doubtful, long_rows = [], 0
     try:
         for cells in reader:
-            if reader.line_num + first - start > 1 and _is_several_rows(cells, delimiter):
-                raise csv.Error(
-                    f"it runs on to line {reader.line_num + first - 1}, though each line looks like a row of "
-                    "its own; quote a cell that holds a quotation mark, and double that mark"
-                )
+            if (last := reader.line_num + first - 1) > start:
+                if _is_several_rows(cells, delimiter):
+                    raise csv.Error(_RUNS_ON.format(last))
+                long_rows += 1
+                if _may_be_several_rows(cells, before, delimiter, padded):
+                    doubtful.append((start, last))
             if any(map(str.strip, cells)):
-                yield start, cells
-            start = reader.line_num + first
+                yield start, (before := cells)
+            start = last + 1
+        # Where many cells have line breaks, a few of them look so by chance.
+        if len(doubtful) > _BY_CHANCE * long_rows:
+            start, last = doubtful[0]
+            raise csv.Error(_RUNS_ON.format(last))
     except csv.Error as error:
         raise InputError(f"{name}, line {start}: a quoted field is broken: {error}") from None
+
+
+def _may_be_several_rows(cells: list[str], before: list[str], delimiter: str, padded: bool) -> bool:
+    """Whether each line splits into a row whose cells begin with a space only where real ones do."""
+    spaced = {at for row in (cells, before) for at, cell in enumerate(row) if padded or cell[:1] == " "}
+    text = "\0".join(cell.replace(delimiter, "\0") if "\n" in cell else cell for cell in cells)
+    rows = [line.split("\0") for line in text.split("\n") if line]
+    return len(rows) > 1 and all(
+        len(row) == len(cells) > 2 and all(at in spaced for at, cell in enumerate(row) if cell[:1] == " ")
+        for row in rows
+    )
 
 
 def _is_several_rows(cells: list[str], delimiter: str) -> bool:
@@ -224,7 +247,8 @@ def _is_several_rows(cells: list[str], delimiter: str) -> bool:
     # Cells may begin with a space too. Then it takes a whole line between the quotes to tell.
     spaced = [count and count + line.count(delimiter) for count, line in zip(tight, lines, strict=True)]
     separators = {len(cells) - 1}
-    return len(cells) > 2 and (set(tight) == separators or (len(lines) > 2 and set(spaced) == separators))
+    alike = set(tight) == separators or (len(lines) > 2 and set(spaced) == separators)
+    return alike and len(cells) > 2 and len(lines) > 1
 
 
 def _read_parquet(file: IO[bytes], name: str) -> Iterator[Table]:

@@ -30,10 +30,11 @@ def nested(table: Table, given: Mapping[str, str]) -> Reshaped:
 def flat(table: Table, given: Mapping[str, str]) -> Reshaped:
     """CSV and JSON-MIN: an answer is a choice's own text, or a list of the control's values."""
     columns, questions = dict(table.columns), []
+    responses = {*names.RESPONSES, *names.pair_among(columns).values()}  # these too may say yes or no
     for name, column in table.columns.items():
         if cells.mostly(column, lambda cell: _flat_answer(cell, strict=True)):
             columns[name] = cells.convert(table, name, _flat_answer)
-        elif name in names.RESPONSES or not (answers.are_choices(column) or answers.are_thumbs(column)):
+        elif name in responses or not (answers.are_choices(column) or answers.are_thumbs(column)):
             continue
         questions.append(name)
     return understood(replace(table, columns=columns), questions, given)

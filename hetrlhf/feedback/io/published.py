@@ -77,6 +77,13 @@ def _arena_turns(table: Table, _: Mapping[str, str]) -> Reshaped:
     return replace(table, columns=columns | {"choice": outcomes[marks.argmax(axis=0)].tolist()}), {}
 
 
+def _each_rater(table: Table, _: Mapping[str, str]) -> Reshaped:
+    """Where HelpSteer gives every rater's numbers, each attribute is a list."""
+    listed = cells.mostly(table.columns["helpfulness"], lambda cell: cells.container(cell, list)[0])
+    return table, {name: f"{name}[]" for name in _ATTRIBUTES.split() if listed}
+
+
+_ATTRIBUTES = "helpfulness correctness coherence complexity verbosity"
 _TURNS = list(product(enumerate(("first", "second", "third", "fourth")), "abcd"))
 _ARENA = {"response_a": "conversation_a", "response_b": "conversation_b", "choice": "winner", "turn": "turn"}
 _WORKERS = "normal_worker_annotations[].{0}+expert_worker_annotations[].{0}"
@@ -141,6 +148,7 @@ LAYOUTS = (
         {"prompt": "text", "response_a": "completion_a", "response_b": "completion_b"}
         | {"annotator": _WORKERS.format("evaluator"), "choice": _WORKERS.format("overall_pref")},
     ),
+    Layout("HelpSteer ratings", f"prompt response {_ATTRIBUTES}", reshape=_each_rater),
     *(
         Layout("HelpSteer2 preferences", f"response_1 response_2 {mark}", _HELPSTEER_2 | {"choice": choice})
         for mark, choice in (
