@@ -19,7 +19,8 @@ from hetrlhf.api.steered import following, reward_run
 from hetrlhf.api.training_rows import read_preferences, without
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.sources import Source
-from hetrlhf.feedback.rankings import implied_rankings
+from hetrlhf.feedback.rankings import require_implied_preference
+from hetrlhf.feedback.ratings import on_one_axis
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import ANONYMOUS, TEST
 from hetrlhf.files import atomic, require_unused, require_writable
@@ -59,7 +60,7 @@ def adapt(
         feedback = without(feedback, feedback.split == TEST, "are test rows, which never train")
         feedback = on_its_scale(about, feedback)
         if known.isdisjoint(feedback.annotators) and not about.get("rated"):
-            implied_rankings(feedback)
+            require_implied_preference(on_one_axis(feedback))
     names = {*feedback.annotators, *(each.annotator for each in earlier)}
     if profile is not None and len(names) > 1:
         raise InputError(f"{profile} is for one person, and these labels make {len(names):,}")

@@ -53,8 +53,9 @@ def knowing(run: Any, profiles: "list[Profile]", precision: Precision | None) ->
 def with_profiles(model: "RewardModel", profiles: "list[Profile]") -> "RewardModel":
     from hetrlhf.models.reward.people import with_labels
 
+    identity = model.identity() if profiles else None
     for each in profiles:
-        if each.run != model.identity():
+        if each.run != identity:
             raise InputError(
                 f"{each.source} was made for another run; make a new one from {each.annotator!r}'s labels"
             )

@@ -10,6 +10,8 @@ from hetrlhf.feedback.ratings import on_one_axis
 from hetrlhf.feedback.records import PADDING, Feedback
 
 MAX_RECORD_CELLS = 200_000_000
+_VOTES = (-1, 0, 1)
+_NO_PREFERENCE = "nobody prefers one of a prompt's responses to another"
 
 RowError = Callable[[int, str], InputError]
 
@@ -56,27 +58,33 @@ def implied_rankings(ratings: Feedback) -> Feedback:
     """
     if ratings.kind != "ratings":
         return ratings
-    ratings = on_one_axis(ratings)
+    require_implied_preference(ratings := on_one_axis(ratings))
     levels = np.unique(ratings.values)
-    votes = bool(np.isin(levels, (-1, 0, 1)).all())
+    votes = bool(np.isin(levels, _VOTES).all())
     ranks = len(levels) - np.searchsorted(levels, ratings.values).astype(float)
     note = f"Each annotator's '{ratings.axes[0]}' of a prompt's responses is read as a ranking of them."
     rows = replace(ratings, kind="rankings", values=ranks, axes=[], unordered=votes).noting(note)
-    sittings = np.unique(np.column_stack([rows.annotator, rows.prompt]), axis=0)
-    if len(sittings) == len(rows):
-        raise InputError(
-            f"{rows.source}: nobody rated two responses to one prompt, so the ratings imply no preference; "
-            "only a run that learned from ratings takes single ones"
-        )
     return grouped(
         rows, np.zeros(len(rows), int), lambda _, cause: InputError(f"{rows.source}: {cause}")
     ).compact()
 
 
+def require_implied_preference(ratings: Feedback) -> None:
+    """Refuse ratings, on one axis, that set no response above or beside another."""
+    cells = np.column_stack([ratings.annotator, ratings.prompt, ratings.values])
+    if (sittings := len(np.unique(cells[:, :2], axis=0))) == len(ratings):
+        raise InputError(
+            f"{ratings.source}: nobody rated two responses to one prompt, so the ratings imply no "
+            "preference; only a run that learned from ratings takes single ones"
+        )
+    if np.isin(ratings.values, _VOTES).all() and len(np.unique(cells, axis=0)) == sittings:
+        raise InputError(f"{ratings.source}: {_NO_PREFERENCE}")
+
+
 def _with_an_order(rankings: Feedback) -> Feedback:
     level = np.nanmin(rankings.values, axis=1) == np.nanmax(rankings.values, axis=1)
     if level.all():
-        raise InputError(f"{rankings.source}: nobody prefers one of a prompt's responses to another")
+        raise InputError(f"{rankings.source}: {_NO_PREFERENCE}")
     if not level.any():
         return rankings
     return (

@@ -16,7 +16,7 @@ from hetrlhf.feedback.read import read_feedback
 from hetrlhf.runs.history import Profile
 from hetrlhf.serve import openrlhf, schemas
 from hetrlhf.serve.access import Access, guarded
-from hetrlhf.serve.labelling import Collecting
+from hetrlhf.serve.labelling import Labelling
 from hetrlhf.serve.rewards import Rewards
 
 _FILES = files("hetrlhf.serve") / "templates"
@@ -33,7 +33,7 @@ async def _key(
 Key = Annotated[str, Depends(_key)]
 
 
-def make_app(access: Access, rewards: Rewards | None, labelling: Collecting | None) -> FastAPI:
+def make_app(access: Access, rewards: Rewards | None, labelling: Labelling | None) -> FastAPI:
     # FastAPI's own page of docs loads its scripts from another site.
     app = FastAPI(title="hetrlhf", docs_url=None, redoc_url=None)
     app.middleware("http")(guarded)
@@ -88,7 +88,7 @@ def _add_scoring(app: FastAPI, access: Access, rewards: Rewards | None) -> None:
         return {"rewards": found, "scores": found, "extra_logs": {}}
 
 
-def _add_people(app: FastAPI, access: Access, rewards: Rewards | None, labelling: Collecting | None) -> None:
+def _add_people(app: FastAPI, access: Access, rewards: Rewards | None, labelling: Labelling | None) -> None:
     def person(
         key: Key, annotator: Annotated[schemas.Id | None, Query(description="for the owner")] = None
     ) -> str:

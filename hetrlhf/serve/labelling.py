@@ -22,16 +22,13 @@ _FAVOURITES = 3
 _ACTIVE_PEOPLE = 256
 
 
-class Collecting:
-    """With no run: each pair goes to several people, drawn so that everyone overlaps with many others."""
+class Labelling:
+    """Asks, stores and takes back. A subclass chooses the pairs."""
 
     def __init__(self, pool: Pool, store: Store) -> None:
         self.pool, self.store = pool, store
         self.turn: Any = threading.RLock()
         self._random = np.random.default_rng()
-        self._order = np.random.default_rng(0).permutation(len(pool.pairs))
-        self._place = {key: at for at, key in enumerate(pool.pair_keys.tolist())}
-        self._answered = self._counts()
 
     def next(self, name: str) -> dict[str, Any]:
         """The person's `question`, or None if no pair is left, and their `progress`."""
@@ -61,7 +58,7 @@ class Collecting:
             others = [own for own in answers if {*own[:2]} != {*given[:2]}]
             if given[:3] not in (own[:3] for own in answers):
                 self.store.add(name, given._replace(predicted=self._chance(name, others, pair)))
-                self._count([own for own in answers if own not in others], [given])
+                self._changed([own for own in answers if own not in others], [given])
             return self.next(name)
 
     def undo(self, name: str, question: str) -> dict[str, Any]:
@@ -71,27 +68,46 @@ class Collecting:
         with self.turn:
             undone = [own for own in self.store.answers(name) if {*own[:2]} == {*keys}]
             self.store.remove(name, *keys)
-            self._count(undone, [])
+            self._changed(undone, [])
             return self.next(name) | {"question": self.pool.question(pair)}
 
     def forgotten(self) -> None:
         """Drop what was worked out from the answers of someone who has been deleted."""
-        self._answered = self._counts()
+        raise NotImplementedError
 
     def summary(self, name: str) -> dict[str, Any]:
         return {"annotator": name, "favourites": [], "cluster": None, "cluster_share": None}
 
     def _choose(self, name: str, answers: list[Answer], open_pairs: np.ndarray) -> tuple[Pair | None, bool]:
         """The pair to ask, and whether more answers would add little."""
+        raise NotImplementedError
+
+    def _chance(self, name: str, answers: list[Answer], pair: Pair) -> float | None:
+        return None
+
+    def _changed(self, removed: list[Answer], added: list[Answer]) -> None:
+        """Called once the store has these changes."""
+
+
+class Collecting(Labelling):
+    """With no run: each pair goes to several people, drawn so that everyone overlaps with many others."""
+
+    def __init__(self, pool: Pool, store: Store) -> None:
+        super().__init__(pool, store)
+        self._order = np.random.default_rng(0).permutation(len(pool.pairs))
+        self._place = {key: at for at, key in enumerate(pool.pair_keys.tolist())}
+        self._answered = self._counts()
+
+    def forgotten(self) -> None:
+        self._answered = self._counts()
+
+    def _choose(self, name: str, answers: list[Answer], open_pairs: np.ndarray) -> tuple[Pair | None, bool]:
         places = self._order[open_pairs[self._order]]
         if not len(places):
             return None, False
         wanted = places[self._answered[places] < _PEOPLE_A_PAIR]
         place = self._random.choice((wanted if len(wanted) else places)[:_OPEN_PAIRS])
         return tuple(self.pool.pairs[place].tolist()), False
-
-    def _chance(self, name: str, answers: list[Answer], pair: Pair) -> float | None:
-        return None
 
     def _counts(self) -> np.ndarray:
         """How many people have answered each pair; last, those no longer on offer: [pairs + 1]."""
@@ -100,7 +116,7 @@ class Collecting:
             counts[self._place_of(key_a, key_b)] += people
         return counts
 
-    def _count(self, removed: list[Answer], added: list[Answer]) -> None:
+    def _changed(self, removed: list[Answer], added: list[Answer]) -> None:
         for change, answers in ((-1, removed), (1, added)):
             for answer in answers:
                 self._answered[self._place_of(*answer[:2])] += change * bool(answer.choice)
@@ -109,7 +125,7 @@ class Collecting:
         return self._place.get(int(np.array(keys).sum()), -1)
 
 
-class Learning(Collecting):
+class Learning(Labelling):
     """With a run: each answer updates the person, and the next pair is the one that `ask` would pick."""
 
     def __init__(self, pool: Pool, store: Store, rewards: Rewards) -> None:

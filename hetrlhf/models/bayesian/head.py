@@ -187,10 +187,6 @@ class BayesianHead(BasisHead):
     def weights(self) -> Tensor:
         return self.means
 
-    def weight_covariances(self) -> Tensor:
-        """Given the basis: [members + 1, k, k]. The last is the spread of the population."""
-        return self.covariances
-
     def basis_variance(self, representation: Representation) -> Tensor:
         """The posterior variance of each entry of the basis: [items, k]."""
         text = self.known(representation)
