@@ -79,11 +79,15 @@ def accuracies(train: list[dict[str, Any]], test: list[dict[str, Any]], folder: 
         runs[name] = folder / name / "best"
     for name, settings in {
         "fit, the checkpoint": {"model.backbone.name": CROSS_ENCODER},
+        "fit, the checkpoint, no validation": {
+            "model.backbone.name": CROSS_ENCODER,
+            "data.validation_share": 0,
+        },
         "fit, a column beside MiniLM": {"model.backbone.name": QUICK_BACKBONE, "data.features": ["judge"]},
         "fit, the checkpoint frozen, without its head": {"model.backbone.name": CROSS_ENCODER}
         | {"model.backbone.frozen": 1, "model.backbone.keep_head": False},
     }.items():
-        settings |= QUIET | {"data.path": train, "data.validation_share": 0}
+        settings |= QUIET | {"data.path": train}
         runs[name] = hetrlhf.fit("conf/reward/pooled.yaml", settings, run_dir=folder / name).run_dir
     return {name: hetrlhf.evaluate(run, test)["accuracy"] for name, run in runs.items()}
 

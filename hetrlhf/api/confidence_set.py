@@ -5,11 +5,18 @@ from dataclasses import replace
 from typing import Any, Literal, get_args
 
 from hetrlhf.api.opening import Run, about_run, open_run
-from hetrlhf.convex.confidence import ConfidenceSet, checked_level, fit_likelihood_ratio_set, paper_ellipsoid
+from hetrlhf.convex.confidence import (
+    ConfidenceSet,
+    checked_level,
+    fit_likelihood_ratio_set,
+    paper_ellipsoid,
+    share_limits,
+)
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import TRAIN, UNSPLIT
+from hetrlhf.models.reward.overfitting import share_of, widened
 from hetrlhf.models.reward.uncertainty import member_ellipsoid
 
 SetKind = Literal["calibrated", "likelihood_ratio", "paper"]
@@ -45,7 +52,9 @@ def confidence_set(
         raise InputError("the paper's set needs `max_reward`, and the other kinds take none of its settings")
     if data is None:
         model = open_run(run)
-        return member_ellipsoid(model.head, model.member_index(member), level, bound)
+        found = member_ellipsoid(model.head, model.member_index(member), level, bound)
+        linear = model.head.sample is None  # no other head's reward scales with its weights
+        return widened(found, share_of(model), level) if linear else found
 
     about = about_run(run)
     rated = about["member_kind"] == "axis"
@@ -64,13 +73,13 @@ def confidence_set(
         raise InputError(f"the {kind} set is defined only for a head that is linear in its weights")
     loss = seen.head_loss(index)
     if kind == "likelihood_ratio":
-        found = fit_likelihood_ratio_set(loss, level, bound)
-        nothing = 0 * found.centre
-        # Labels overstate a basis that was fitted to them, so the posterior decides whether it may be noise.
+        ratio, share = fit_likelihood_ratio_set(loss, level, bound), share_of(model)
+        # Labels overstate a basis that was fitted to them, so other evidence says how much may be noise.
+        least, nothing = 1.0 if share is None else float(share_limits(share, level)[0]), 0 * ratio.centre
         if head.scale_errors() is not None and member_ellipsoid(head, index, level).contains(nothing):
-            to_nothing = loss.value(nothing) - loss.value(found.centre)
-            return replace(found, budget=max(found.budget, 1.001 * to_nothing))
-        return found
+            least = 0
+        rise = loss.value(least * ratio.centre) - loss.value(ratio.centre)
+        return replace(ratio, budget=max(ratio.budget, 1.001 * rise))
     centre = head.weights()[index].detach()
     settings: dict[str, Any] = {"members": len(model.members), "level": level, "bound": bound} | paper
     return paper_ellipsoid(loss.features[:, 0], centre, **settings)

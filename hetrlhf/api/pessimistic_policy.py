@@ -16,6 +16,7 @@ from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import group_indices
 from hetrlhf.models.reward.basis_doubt import BasisDoubt
+from hetrlhf.models.reward.overfitting import share_of, widened
 from hetrlhf.models.reward.uncertainty import member_ellipsoid, on_common_features
 
 PerRow = Sequence[float] | np.ndarray | Tensor
@@ -73,7 +74,8 @@ def pessimistic_policy(
     if confidence and model.head.exact_basis(representation[:1]) is None:
         raise InputError("this run's head is not linear in its weights, so name a member in place of a set")
     features, sets = on_common_features(model.head, representation, members, sets)
-    features = features[items]
+    features, share = features[items], None if confidence else share_of(model)
+    sets = [widened(each, share, level) for each in sets]
     errors = model.head.basis_errors(representation)
     if errors is not None and len(sets[0].centre) == features.shape[-1] == errors.shape[-1]:
         doubt = BasisDoubt(errors[:, items])

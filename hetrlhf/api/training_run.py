@@ -87,12 +87,11 @@ def train(
                 results["trained_records"] = repeated
     for name, baseline in (pooled_baseline(module) if isinstance(module, RewardModule) else {}).items():
         metrics[name]["pooled"] = baseline
-    if isinstance(module, RewardModule) and module.choice:
-        losses = ", ".join(
-            f"{name} {loss:.3f}" for name, loss in module.choice["validation_log_loss"].items()
-        )
-        notes.append(f"Kept the {module.choice['kept']} head, by log loss on the validation rows: {losses}.")
-        metrics["head"] = module.choice
+    choices = {"layers": module.layers, "head": module.choice} if isinstance(module, RewardModule) else {}
+    for part, choice in choices.items():
+        if choice:
+            metrics[part] = choice
+            notes.append(f"Kept the {choice['kept']} {part}, {_grounds(choice['validation_log_loss'])}.")
     for note in notes:
         logger.info(note)
     metrics["notes"] = (*feedback.notes, *notes)
@@ -100,6 +99,12 @@ def train(
         write_json(run_dir / METRICS, metrics)
     source = None if data.path is None else feedback.source
     return FitResult(run_dir, model, metrics, source, trainer.is_global_zero)
+
+
+def _grounds(losses: dict[str, float]) -> str:
+    if not losses:
+        return "by the number of training records, since there are no validation rows to choose on"
+    return "by log loss on the validation rows: " + ", ".join(f"{name} {losses[name]:.3f}" for name in losses)
 
 
 def _write_model(module: FeedbackModule, run_dir: Path) -> None:

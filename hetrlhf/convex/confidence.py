@@ -1,7 +1,9 @@
 """Confidence sets from one member's comparisons, on a frozen representation."""
 
 import math
+from statistics import NormalDist
 
+import torch
 from torch import Tensor
 
 from hetrlhf.convex.ellipsoid import Ellipsoid
@@ -25,6 +27,12 @@ def calibrated_radius(dimension: int, level: float, labels: float = math.inf) ->
     # correction was set by simulation, and its cap keeps very sure annotators covered.
     correction = 1 - min(0.7 * dimension / max(labels, 1), 0.05)
     return math.sqrt(correction * special.chdtri(dimension, 1 - checked_level(level)))
+
+
+def share_limits(share: Tensor, level: float) -> Tensor:
+    """From an estimate of a share and its standard error [2] to its confidence interval [2]."""
+    reach = -NormalDist().inv_cdf((1 - checked_level(level)) / 2) * share[1]
+    return torch.stack([share[0] - reach, share[0] + reach]).clamp(0, 1)
 
 
 def fit_ellipsoid(

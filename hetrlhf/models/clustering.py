@@ -53,11 +53,15 @@ def fit_clusters(
     """Alternate assigning annotators and fitting `count` clusters; of several starts, keep the likeliest.
 
     `scorer` is the source's, for the items of `pairs`. Each start is k-means on `points` [annotators, k], the
-    annotators' own weights. A cluster's weights have `prior`: by default the source's, for a newcomer.
+    annotators' own weights. A cluster's weights have `prior`: by default the source's `clustering_prior`.
     """
     pairs = pairs[pairs.member < len(points)]
     active, member = pairs.member.unique(return_inverse=True)
-    pairs, prior, labels = replace(pairs, member=member), prior or source.prior(), member.bincount()
+    pairs, prior, labels = (
+        replace(pairs, member=member),
+        prior or source.clustering_prior(),
+        member.bincount(),
+    )
     spread = points[active][:: len(active) // _SEEDING_POINTS + 1].numpy()
 
     def m_step(centres: Tensor, assignment: Tensor, *iterations: int) -> Tensor:

@@ -49,6 +49,8 @@ class Head(RatingHead):
     sample: Representation | None = None
     """Some training responses, for any other head."""
     laplace: Laplace | None = None
+    held_out_share: Tensor | None = None
+    """[2], where more was learned than the posterior covers; see `models.reward.overfitting`."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -100,6 +102,10 @@ class Head(RatingHead):
         deviations = members - population
         unseen = _UNSEEN_DIRECTIONS * (shares @ members.square()).mean().clamp(min=1e-6)
         return population, (deviations.T * shares) @ deviations + unseen * torch.eye(len(population))
+
+    def clustering_prior(self) -> Prior:
+        """Over a cluster's weights."""
+        return self.prior()
 
     def opened(self) -> "Head":
         """For a head with one reward for all: the same scores, with room for a newcomer to differ."""
@@ -298,6 +304,7 @@ class TableHead(Head):
             if isinstance(source, cls)
             else cls(source.replaced(raters=None) if source.raters else source)
         )
+        head = head.replaced(held_out_share=source.held_out_share)
         return head.replaced(table=table.detach(), shares=shares, laplace=None)
 
     def weights(self) -> Tensor:

@@ -13,12 +13,14 @@ from hetrlhf.functional.likelihoods import Link
 from hetrlhf.models.basis_head import BasisHead
 from hetrlhf.models.columns import COLUMN_VARIANCE
 from hetrlhf.models.descent import minimise
-from hetrlhf.models.head import with_population
+from hetrlhf.models.head import POPULATION, with_population
 from hetrlhf.models.likelihood import Likelihood
 from hetrlhf.models.representation import Representation
+from hetrlhf.models.scorer import Prior
 
 _INITIAL_SCALE = 0.02  # not zero, or the first step would send the backbone no gradient
 _COLUMNS_RIDGE = 1.0
+_LEAST_RIDGE = 1e-3
 
 
 def scaled_features(representation: Representation) -> Tensor:
@@ -102,6 +104,26 @@ class LinearHead(BasisHead):
             lambda: self.loss(representation, feedback, member).sum() + self.penalty(), self.parameters(), 300
         )
         return self
+
+    def restart(self, representation: Representation, feedback: Feedback, member: Tensor) -> None:
+        """Go back to the reward `start`, at the scale that fits these records."""
+        table = torch.zeros_like(self.weights().detach())
+        table[:, -1], log_scale = 1, torch.zeros((), requires_grad=True)
+
+        def objective() -> Tensor:
+            head = self.replaced(weights=lambda: log_scale.exp() * table)
+            return head.loss(representation, feedback, member).sum() + log_scale.square() / 2
+
+        minimise(objective, [log_scale], 30)
+        departure = log_scale.detach().expm1()
+        self.own.data = table[:-1] * (
+            departure.clamp(-self._reach, self._reach) if self._reach else departure
+        )
+
+    def clustering_prior(self) -> Prior:
+        """The paper's M step is this estimator, with its own ridge."""
+        population = self.weights().detach()[POPULATION]
+        return population, torch.eye(len(population)) / max(self.ridge, _LEAST_RIDGE)
 
 
 def starting_weights(representation: Representation, feedback: Feedback, likelihood: Likelihood) -> Tensor:

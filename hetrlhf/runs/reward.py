@@ -24,6 +24,7 @@ from hetrlhf.runtime.config import TEMPLATE_SETTINGS
 
 _HEAD = "head.safetensors"
 _MEMBERSHIP = ("member_kind", "members", "annotators", "clusters")
+_VECTORS = ("mean_basis", "held_out_share")
 _SUMMARIES = {"laplace": Laplace, "sample": Representation}
 # With their values in a run that was saved without them.
 _LATER_SETTINGS = TEMPLATE_SETTINGS | {"keep_head": False, "as_chat": None, "depths": 1}
@@ -43,7 +44,7 @@ _CHECKPOINT_LENGTH = 8192
 def packed(model: RewardModel) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """All but the backbone's model."""
     head = model.head
-    tensors = head.state_dict(prefix="head.") | {"mean_basis": head.mean_basis}
+    tensors = head.state_dict(prefix="head.") | {name: getattr(head, name) for name in _VECTORS}
     tensors["trained"] = None if model.trained is None else torch.from_numpy(model.trained)
     for name in _SUMMARIES:
         tensors |= {f"{name}.{key}": own for key, own in getattr(getattr(head, name), "__dict__", {}).items()}
@@ -69,7 +70,8 @@ def unpacked(backbone: Backbone, about: dict[str, Any], tensors: dict[str, Tenso
     if "features" in about:
         backbone.use_columns(Columns(about["features"], tensors["columns"].cpu()))
     head = rebuilt(about["head"]).take_tensors(under("head")).eval()
-    head.mean_basis = tensors["mean_basis"].cpu() if "mean_basis" in tensors else None
+    for name in _VECTORS:
+        setattr(head, name, tensors[name].cpu() if name in tensors else None)
     for name, summary in _SUMMARIES.items():
         setattr(head, name, summary(**under(name)) if under(name) else None)
     if head.count != len(about["members"]):

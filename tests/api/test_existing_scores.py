@@ -11,11 +11,12 @@ from scipy.special import log_expit
 import hetrlhf
 from hetrlhf import InputError
 from hetrlhf.cli.main import main
-from hetrlhf.modules import PooledReward
+from hetrlhf.modules import PooledReward, SharedReward
 from tests import tiny
 
 STILL = {"model__optimizer__learning_rate": 0, "model__optimizer__head_learning_rate": 0}
 FAST = {"model__optimizer__learning_rate": 1e-2, "model__optimizer__head_learning_rate": 1}
+MODULES = {"pooled": PooledReward, "shared": SharedReward}
 WORDS = ["hike", "swim", "rest", "shop", "dine", "sail", "read", "ski"]
 
 
@@ -93,6 +94,44 @@ def test_an_exported_reward_reads_as_its_run_did(tiny_model, checkpoint, tmp_pat
         for row in (rows[0], rows[-1]):
             ours = first.model.score(row["prompt"], [row["chosen"]]).item()
             assert names["reward"](row["prompt"], row["chosen"]) == pytest.approx(ours, abs=1e-4)
+
+
+@pytest.mark.parametrize(("config", "validation"), [("pooled", 20), ("pooled", 0), ("shared", 20)])
+def test_a_fit_falls_back_to_the_checkpoint_that_tuning_spoils(
+    config, validation, checkpoint, judged, tmp_path
+):
+    rows = split(judged[0], 20)
+    rows[20 : 20 + validation] = [row | {"split": "validation"} for row in rows[20 : 20 + validation]]
+    result = tiny.fit(config, checkpoint, rows, tmp_path, **FAST | {"model__optimizer__learning_rate": 0.3})
+    assert result.metrics["layers"]["kept"] == "untuned"
+    assert result.metrics["test"]["accuracy"] >= (1 if config == "pooled" else 0.85)
+    restored = MODULES[config].load_from_checkpoint(tmp_path / "checkpoints" / "last.ckpt")
+    for model in (tmp_path, restored.reward_model):
+        assert hetrlhf.evaluate(model, rows)["log_loss"] == pytest.approx(
+            result.metrics["test"]["log_loss"], 1e-3
+        )
+
+
+def test_tuning_is_kept_where_it_helps(checkpoint, tmp_path):
+    rows = text_pairs(100)
+    rows = labelled(rows, [row["response_a"][-3:] > row["response_b"][-3:] for row in rows])
+    settings = FAST | {"trainer__max_epochs": 2, "data__validation_share": 0.3}
+    assert tiny.fit("pooled", checkpoint, rows, tmp_path, **settings).metrics["layers"]["kept"] == "tuned"
+
+
+def test_a_run_that_fell_back_resumes_from_its_tuned_weights(checkpoint, judged, tmp_path):
+    def weights(name, epochs, resume=False):
+        run = tmp_path / name
+        result = tiny.fit(
+            "pooled", checkpoint, split(judged[0]), run, resume, trainer__max_epochs=epochs, **FAST
+        )
+        assert result.metrics["layers"]["kept"] == "untuned"
+        return torch.load(run / "checkpoints" / "last.ckpt")["state_dict"]
+
+    first = weights("parts", 1)
+    resumed, whole = weights("parts", 2, resume=True), weights("whole", 2)
+    torch.testing.assert_close(resumed, whole)
+    assert not any(torch.equal(first[name], whole[name]) for name in whole if "backbone" in name)
 
 
 def test_with_few_labels_compare_falls_back_to_the_checkpoint(checkpoint, judged):

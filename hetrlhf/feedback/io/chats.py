@@ -100,7 +100,7 @@ def twins(first: Any, second: Any) -> list[list[Any]] | None:
     replies = [_regular_turns(list(map(itemgetter(-1), side)), 1) for side in (first, second)]
     words = [own[1] for own in replies if own and {*own[0]} == {"assistant"}]
     prompts = _regular(contexts) if len(words) == 2 else None
-    return prompts and [prompts, *words]
+    return [prompts, *words] if prompts else None
 
 
 def _regular(values: Sequence[Any]) -> list[Messages] | None:

@@ -7,9 +7,9 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from hetrlhf.convex.confidence import calibrated_radius, checked_level
+from hetrlhf.convex.confidence import calibrated_radius, checked_level, share_limits
 from hetrlhf.convex.ellipsoid import Ellipsoid
-from hetrlhf.models.head import Head
+from hetrlhf.models.head import Head, with_population
 from hetrlhf.models.representation import Representation
 
 _NEGLIGIBLE = 1e-8  # of the largest variance
@@ -36,7 +36,17 @@ def reward_intervals(
 ) -> Tensor:
     """Limits that hold each score with probability `level`: [n] twice -> [n, 2]."""
     z = -NormalDist().inv_cdf((1 - checked_level(level)) / 2)
-    return head(representation, item, member)[:, None] + head.reward_errors(representation, item, member, z)
+    limits = head(representation, item, member)[:, None] + head.reward_errors(representation, item, member, z)
+    return _with_overfitting(head, limits, member, level)
+
+
+def _with_overfitting(head: Head, limits: Tensor, member: Tensor, level: float) -> Tensor:
+    """Stretch `limits` [n, 2] toward each member's anchor, as far as the reward may be noise."""
+    if head.held_out_share is None:
+        return limits
+    anchors = with_population(head.anchors()[:, None], head.member_shares())[member]
+    shrunk = anchors + share_limits(head.held_out_share, level)[0] * (limits - anchors)
+    return torch.stack([limits[:, 0].minimum(shrunk[:, 0]), limits[:, 1].maximum(shrunk[:, 1])], 1)
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 import copy
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from hetrlhf.models.backbone import Backbone, BackboneConfig, open_backbone
 from hetrlhf.models.descent import seeded
 from hetrlhf.models.representation import Representation
 from hetrlhf.models.reward import RewardModel
+from hetrlhf.models.reward.overfitting import UNCHECKED, held_out_share, may_overfit
 from hetrlhf.models.reward.soundness import require_sound
 from hetrlhf.modules.base import FeedbackModule, Rows
 from hetrlhf.modules.optimizer import OptimizerConfig, adamw
@@ -26,6 +27,15 @@ from hetrlhf.runtime.devices import working_on
 from hetrlhf.training.bank import FeatureBank
 from hetrlhf.training.parts import parts_of_step
 from hetrlhf.training.ranks import over_ranks
+from hetrlhf.training.starting_weights import StartingWeights
+
+_ENOUGH_TO_TUNE = 1000  # records, where no validation row says whether tuning a reward checkpoint helped
+
+
+class _Finished(NamedTuple):
+    model: tuple[dict[str, Any], dict[str, Tensor]]
+    choice: dict[str, Any]
+    loss: float | None
 
 
 class RewardModule(FeedbackModule):
@@ -46,7 +56,9 @@ class RewardModule(FeedbackModule):
         super().__init__(backbone, optimizer)
         self.choice: dict[str, Any] = {}
         """Where there were `rivals`: the name of the head `kept`, and each one's `validation_log_loss`."""
-        self.aside = SimpleNamespace(finished=None)
+        self.layers: dict[str, Any] = {}
+        """Where it `may_fall_back`: the same, of the `tuned` layers and the `untuned` ones."""
+        self.aside = SimpleNamespace(finished=None, start=None)
         """Modules that must stay out of the state_dict, and where they are when this one moves."""
 
     def start(self, backbone: Backbone, training: Feedback) -> RewardModel:
@@ -64,6 +76,10 @@ class RewardModule(FeedbackModule):
         raise NotImplementedError
 
     def has_rivals(self) -> bool:
+        return False
+
+    def may_fall_back(self) -> bool:
+        """Whether the backbone began as a reward, which is kept if tuning its layers did not help."""
         return False
 
     def needs_final_features(self) -> bool:
@@ -106,6 +122,11 @@ class RewardModule(FeedbackModule):
         return self.aside.finished
 
     @property
+    def untuned(self) -> bool:
+        """Whether the backbone is back at the weights that it began with."""
+        return bool(self.aside.start and self.aside.start.in_use)
+
+    @property
     def batching(self) -> Batching:
         return Batching(self.rows.feedback, whole=not self.takes_steps())
 
@@ -113,6 +134,16 @@ class RewardModule(FeedbackModule):
         self.aside.backbone = self.load_backbone()
         if checkpoint:
             self.working = unpacked(self.backbone, *checkpoint["working"]).train()
+            self._keep_start()
+
+    @classmethod
+    def load_from_checkpoint(cls, *where: Any, **settings: Any) -> Self:
+        (module := super().load_from_checkpoint(*where, **settings)).finish_fit()
+        return module
+
+    def configure_model(self) -> None:
+        super().configure_model()
+        self._keep_start()
 
     def make_bank(self, feedback: Feedback) -> FeatureBank:
         if not hasattr(self, "working"):
@@ -129,15 +160,16 @@ class RewardModule(FeedbackModule):
 
     def finish_fit(self) -> RewardModel:
         if self.aside.finished is None and self.training_rows:
-            representation, training = self.training_features(fresh=self.needs_final_features())
-            held, judged, own = self.training_rows.feedback.part(VALIDATION), None, None
-            if self.has_rivals() and len(held.pairs()):
-                judged = self.features_of(held), held.compact()
-            if self.trainer.is_global_zero:  # for all, so that they cannot disagree on a head or a cluster
-                with torch.inference_mode(False), torch.autocast("cpu", enabled=False), seeded(run_seed()):
-                    own = packed(self._finish(representation, training, judged))
-            finished: Any = self.trainer.strategy.broadcast((own, self.choice))
-            self.aside.finished, self.choice = unpacked(self.backbone, *finished[0]), finished[1]
+            held = self.training_rows.feedback.part(VALIDATION)
+            layers = ["untuned", "tuned"] if self.aside.start else ["tuned"]
+            if self.aside.start and not len(held.pairs()):
+                layers = ["untuned" if self.counts["train_records"] < _ENOUGH_TO_TUNE else "tuned"]
+            found = {name: self._finished_with(name, held) for name in layers}
+            losses = {name: own.loss for name, own in found.items() if own.loss is not None}
+            kept = min(losses, key=losses.__getitem__, default=layers[0])
+            self.layers = {"kept": kept, "validation_log_loss": losses} if self.aside.start else {}
+            self.aside.finished, self.choice = unpacked(self.backbone, *found[kept].model), found[kept].choice
+        self._use(self.layers.get("kept", "tuned"))
         return self.reward_model
 
     def training_features(self, fresh: bool) -> tuple[Representation, Feedback]:
@@ -162,6 +194,7 @@ class RewardModule(FeedbackModule):
             self.finish_fit()
             return 0 * sum(map(torch.sum, head.parameters()), torch.zeros((), requires_grad=True))
         self.aside.finished = None
+        self._use("tuned")
         losses = [partial(self._summed_loss, part) for part in parts_of_step(batch.feedback, self.rows.bank)]
         loss, total = self.backward_in_parts(losses, batch.weight)
         self.log_loss(total, batch.weight * len(batch.records))
@@ -207,6 +240,9 @@ class RewardModule(FeedbackModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint["working"], checkpoint["choice"] = packed(self.working), self.choice
+        if self.aside.start:
+            checkpoint["layers"] = self.layers
+            self.aside.start.put_trained_into(checkpoint["state_dict"])
         checkpoint["finished"] = self.aside.finished and packed(self.aside.finished)
         if rows := self.training_rows:
             checkpoint["trained_records"] = self._trained_on_any_rank()[rows.feedback.split == TRAIN]
@@ -222,7 +258,9 @@ class RewardModule(FeedbackModule):
         # With no data to finish it on, a head stays as the gradient steps left it.
         finished = checkpoint.get("finished") or (None if self.training_rows else checkpoint["working"])
         self.aside.finished = finished and unpacked(self.backbone, *finished)
-        self.choice = checkpoint.get("choice", {})
+        self.choice, self.layers = checkpoint.get("choice", {}), checkpoint.get("layers", {})
+        self.layers = self.layers if checkpoint.get("finished") else {}
+        self._use("tuned")
         if rows := self.training_rows:
             self._trained[rows.feedback.split == TRAIN] = checkpoint.get("trained_records", True)
             rows.bank.forget()
@@ -230,10 +268,29 @@ class RewardModule(FeedbackModule):
                 items = rows.feedback.part(TRAIN).mentioned_items()
                 rows.bank.stored.features[items], rows.bank.stamp[items], self._stamp = checkpoint["features"]
 
+    def _keep_start(self) -> None:
+        """Before a checkpoint's weights are loaded."""
+        if self.aside.start is None and self.may_fall_back():
+            self.aside.start = StartingWeights(self, self.backbone)
+
+    def _use(self, layers: str) -> None:
+        self._stamp += bool(self.aside.start and self.aside.start.use(layers == "untuned"))
+
+    def _finished_with(self, layers: str, held: Feedback) -> _Finished:
+        """The first rank does it for all, so that they cannot disagree on a head or a cluster."""
+        self.trainer.strategy.barrier()
+        self._use(layers)
+        representation, training = self.training_features(fresh=self.needs_final_features())
+        judged, own = (self.features_of(held), held.compact()) if len(held.pairs()) else None, None
+        if self.trainer.is_global_zero:
+            with torch.inference_mode(False), torch.autocast("cpu", enabled=False), seeded(run_seed()):
+                own = self._finish(representation, training, judged)
+        return cast(_Finished, self.trainer.strategy.broadcast(own))
+
     @torch.enable_grad()
     def _finish(
         self, representation: Representation, training: Feedback, held: tuple[Representation, Feedback] | None
-    ) -> RewardModel:
+    ) -> _Finished:
         working = copy.deepcopy(self.working, {id(self.backbone): self.backbone})
         records = representation, training, working.member_of(training)
         working.head.cpu().eval()
@@ -242,17 +299,19 @@ class RewardModule(FeedbackModule):
         else:
             with torch.no_grad():
                 working.head.observe(*records)
-        model = self.finish(working, representation, training)
-        if held:
-            models = {"personal": model} | self.rivals(working, representation, training)
+        models, losses = {"personal": self.finish(working, representation, training)}, {}
+        if held and (self.has_rivals() or self.aside.start):
+            models |= self.rivals(working, representation, training) if self.has_rivals() else {}
             losses = {
                 name: log_loss(own.head, *held, own.member_lookup(held[1])) for name, own in models.items()
             }
-            self.choice = {"kept": min(losses, key=losses.__getitem__), "validation_log_loss": losses}
-            model = models[self.choice["kept"]]
+        model = models[kept := min(losses, key=losses.__getitem__, default="personal")]
         with working_on(self.device):
             model.summarise(representation, training)
-        return model
+        if (head := model.head).held_out_share is None and may_overfit(model):
+            head.held_out_share = held_out_share(head, *held, model.member_of(held[1])) if held else UNCHECKED
+        choice = {"kept": kept, "validation_log_loss": losses} if len(losses) > 1 else {}
+        return _Finished(packed(model), choice, losses.get(kept))
 
     def _summed_loss(self, records: Feedback) -> Tensor:
         items, records = records.with_own_items()

@@ -12,8 +12,7 @@ from hetrlhf.feedback.ratings import compared, on_one_axis
 from hetrlhf.feedback.records import ANONYMOUS, TRAIN, Feedback
 from hetrlhf.models.backbone import Backbone
 from hetrlhf.models.clustering import fit_clusters, require_enough_annotators
-from hetrlhf.models.head import POPULATION, Head
-from hetrlhf.models.linear_head import LinearHead
+from hetrlhf.models.head import Head
 from hetrlhf.models.pairs import Pairs
 from hetrlhf.models.raters import Raters
 from hetrlhf.models.representation import Representation
@@ -23,8 +22,6 @@ from hetrlhf.runs.folder import load
 from hetrlhf.runs.manifest import read_manifest, run_digest
 from hetrlhf.training.board import log_clustering
 from hetrlhf.training.hyperparameters import require_at_least
-
-_LEAST_RIDGE = 1e-3
 
 
 class ClusteredReward(SharedReward):
@@ -80,17 +77,13 @@ class ClusteredReward(SharedReward):
 
     def finish(self, working: RewardModel, representation: Representation, training: Feedback) -> RewardModel:
         shared = self.aside.shared if self.shared_run else super().finish(working, representation, training)
-        source, prior = shared.head, None
-        if type(source) is LinearHead:  # the paper's M step is the plain estimator, with its own ridge
-            population = source.weights().detach()[POPULATION]
-            prior = population, torch.eye(len(population)) / max(source.ridge, _LEAST_RIDGE)
+        source = shared.head
         found = fit_clusters(
             source,
             source.scorer(representation),
             Pairs.of(training),
             source.weights().detach()[shared.member_lookup(training)[:-1]],
             self.clusters,
-            prior=prior,
             soft=self.assignment == "soft",
             restarts=self.restarts,
             seed=run_seed(),

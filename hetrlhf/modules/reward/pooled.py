@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, cast
 
 import torch
 
@@ -105,7 +105,12 @@ class PooledReward(RewardModule):
 
     def needs_final_features(self) -> bool:
         # One member's anchor shifts every score alike, which is not worth a sixth of an epoch.
-        return self.bayesian or self.fits_head() or self.working.member_kind != "population"
+        pooled = self.working.member_kind == "population"
+        return self.bayesian or self.fits_head() or self.may_fall_back() or not pooled
+
+    def may_fall_back(self) -> bool:
+        tuned = not self.backbone.fully_frozen and self.optimizer_config.learning_rate > 0
+        return tuned and self.backbone.parts.existing and not (self.aside.head or self.has_own_losses())
 
     def start(self, backbone: Backbone, training: Feedback) -> RewardModel:
         width, members = backbone.width, len(training.annotators) if self.personal else 1
@@ -135,9 +140,11 @@ class PooledReward(RewardModule):
         return make(backbone, head, training.annotators)
 
     def finish(self, working: RewardModel, representation: Representation, training: Feedback) -> RewardModel:
-        if not self.bayesian:
-            return working
-        return working.with_head(bayesian_like(working, representation, training, self.personal))
+        if self.bayesian:
+            return working.with_head(bayesian_like(working, representation, training, self.personal))
+        if self.untuned:
+            cast(LinearHead, working.head).restart(representation, training, working.member_of(training))
+        return working
 
 
 def bayesian_like(
