@@ -1,8 +1,9 @@
 """`pool`: one opinion for each prompt, and what each annotator's report cost the others."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -41,14 +42,12 @@ def pool(
     from hetrlhf.functional.numerics import checked_alpha
 
     alpha = checked_alpha(alpha)
+    written = np.fromiter(map(as_written, feedback.responses), object)
+    items = _by_prompt(feedback.item_prompt, written, pooled_shares(feedback, alpha))
     rows: list[dict[str, Any]] = [
-        {"prompt": as_written(prompt), "responses": [], "pooled": [], "costs": None}
-        for prompt in feedback.prompts
+        {"prompt": as_written(feedback.prompts[prompt]), "responses": texts, "pooled": shares, "costs": None}
+        for prompt, texts, shares in items
     ]
-    for item, share in enumerate(pooled_shares(feedback, alpha).tolist()):
-        row = rows[feedback.item_prompt[item]]
-        row["responses"].append(as_written(feedback.responses[item]))
-        row["pooled"].append(share)
     if math.isinf(alpha):
         feedback = feedback.noting(f"`costs` is null: {NO_COSTS_AT_INFINITY}.")
     elif unpriced := _add_costs(rows, feedback, alpha):
@@ -76,9 +75,18 @@ def _add_costs(rows: list[dict[str, Any]], feedback: Feedback, alpha: float) -> 
         log_costs[batch.records] = log_vcg_costs(torch.from_numpy(batch.opinions), alpha).numpy()
     costs = torch.from_numpy(log_costs).exp().numpy()
     overflowing = np.isin(feedback.prompt, feedback.prompt[costs == np.inf])
+    names, unpriced = np.array(feedback.annotators, object)[feedback.annotator], np.isnan(log_costs)
     for field, values, wanted in (("costs", costs, slice(None)), ("log_costs", log_costs, overflowing)):
-        columns = (column[wanted].tolist() for column in (feedback.prompt, feedback.annotator, values))
-        for prompt, annotator, value in zip(*columns, strict=True):
-            own = rows[prompt][field] = rows[prompt].get(field) or {}
-            own[feedback.annotators[annotator]] = None if math.isnan(value) else value
-    return int(np.isnan(log_costs).sum())
+        known = np.where(unpriced[wanted], np.array(None), values[wanted])
+        for prompt, annotators, own in _by_prompt(feedback.prompt[wanted], names[wanted], known):
+            rows[prompt][field] = dict(zip(annotators, own, strict=True))
+    return int(unpriced.sum())
+
+
+def _by_prompt(prompt: np.ndarray, left: np.ndarray, right: np.ndarray) -> Iterator[tuple[int, list, list]]:
+    """Each value of `prompt` [n], ascending, with its entries of two columns [n]."""
+    order, counts = np.argsort(prompt, kind="stable"), np.bincount(prompt)
+    lefts, rights = left[order].tolist(), right[order].tolist()
+    for number, (start, end) in enumerate(pairwise([0, *counts.cumsum().tolist()])):
+        if end > start:
+            yield number, lefts[start:end], rights[start:end]

@@ -21,13 +21,17 @@ def grouped(rows: Feedback, occasion: np.ndarray, error: RowError) -> Feedback:
 
     In a ranking, a response that comes twice takes its mean rank, or its best if ties are unordered.
     """
-    keys = np.array([occasion, rows.split, rows.annotator, rows.prompt])
+    keys = [key for key in (occasion, rows.split, rows.annotator) if key.any()] + [rows.prompt]
     order = np.lexsort(keys)
+    begins = np.zeros(len(order), bool)
+    for key in (key[order] for key in keys):
+        begins[1:] |= key[1:] != key[:-1]
     record = np.empty(len(order), np.int64)
-    record[order] = np.diff(keys[:, order], prepend=keys[:, order[:1]]).any(axis=0).cumsum()
-    _, first, index = np.unique(record * len(rows.responses) + rows.items[:, 0], True, True)
-    values, again = rows.values[:, 0], first[index] != np.arange(len(rows))
-    if again.any():
+    record[order] = begins.cumsum()
+    values, judged = rows.values[:, 0], record * len(rows.responses) + rows.items[:, 0]
+    if not np.diff(np.sort(judged, kind="stable")).all():
+        _, first, index = np.unique(judged, True, True)
+        again = first[index] != np.arange(len(rows))
         if rows.kind == "opinions":
             raise error(int(again.argmax()), "this annotator already has a row for this prompt and response")
         values = (np.bincount(index, values) / np.bincount(index))[index]

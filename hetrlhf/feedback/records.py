@@ -155,5 +155,8 @@ def _paired_slots(size: int) -> np.ndarray:
 
 
 def _renumber(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if 0 <= indices.max(initial=-1) < indices.size:  # counting is then quicker than sorting
+        used = np.bincount(indices[indices >= 0]) > 0
+        return np.flatnonzero(used), np.where(indices >= 0, used.cumsum()[indices.clip(min=0)] - 1, indices)
     kept = np.unique(indices[indices >= 0])
     return kept, np.where(indices >= 0, np.searchsorted(kept, indices), indices)

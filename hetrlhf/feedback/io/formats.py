@@ -119,7 +119,7 @@ def _read_json_lines(file: IO[str], name: str) -> Iterator[Table]:
     for block in _blocks(file):
         ended = block.count("\n")
         rest = next(_lines(file, name, first + ended), "")
-        text = (block + rest).removesuffix("\n")
+        text = block + rest
         numbers = range(first, first + ended + bool(rest or not block.endswith("\n")))
         table = _uniform_lines(text, Table(name, {}, numbers)) if ended >= _MANY_LINES else None
         yield table or _any_lines(text, name, first)
