@@ -124,7 +124,7 @@ def test_names_outside_the_locale_s_encoding_are_printed_and_stored(tiny_model, 
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     done = subprocess.run([*command, "--run_dir=run"], cwd=tmp_path, env=ascii_only, capture_output=True)
     assert done.returncode == 0, done.stderr
-    assert rb"\u6e05\u6670" in done.stdout
+    assert rb"\u6e05\u6670" in done.stdout and b"leaked" not in done.stderr
     assert "清晰" in (tmp_path / "run/config.yaml").read_text("utf-8")
 
 
