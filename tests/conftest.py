@@ -11,6 +11,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+_TURNS = {"tests": -1, "modules": -1} | dict.fromkeys(
+    ("convex", "data", "feedback", "functional", "metrics"), 1
+)
+
+
+def pytest_collection_modifyitems(items):
+    """Folders of slow files go first and those of quick ones last, so that the workers finish together."""
+    items.sort(key=lambda item: _TURNS.get(item.path.parent.name, 0))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,6 +32,24 @@ def _own_logger(monkeypatch):
     logger = logging.getLogger("hetrlhf")
     monkeypatch.setattr(logger, "handlers", [])
     monkeypatch.setattr(logger, "propagate", True)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _short_chains(request):
+    """Sampling is most of `compare`'s time. The installation test runs its chains at their full length."""
+    with pytest.MonkeyPatch.context() as patch:
+        if marker := request.node.get_closest_marker("short_chains"):
+            steps = {"fold": 150, "final": 300} | marker.kwargs
+            patch.setattr("hetrlhf.analysis.validation._FOLD_STEPS", steps["fold"])
+            patch.setattr("hetrlhf.analysis.study._FINAL_STEPS", (steps["final"],) * 2)
+            if "most" in steps:  # for every chain, `fit`'s too
+                from hetrlhf.models.bayesian import fit
+
+                def sample(target, start, asked, *rest, whole=fit.sample):
+                    return whole(target, start, min(asked, steps["most"]), *rest)
+
+                patch.setattr(fit, "sample", sample)
+        yield
 
 
 @pytest.fixture

@@ -18,6 +18,8 @@ from tests import tiny
 from tests.modules import cases
 from tests.stand_in_gpu import CUDA, some_gpu, stand_in_gpu
 
+pytestmark = pytest.mark.short_chains(fold=100)
+
 needs_no_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real GPU")
 
 ON_CUDA = {"trainer.accelerator": "cuda"}
@@ -40,14 +42,6 @@ COMMAND_LINES = {
     "export": "export {0}/policy --member 0",
     "experiment": "experiment {0}/plan.yaml",
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _short_chains():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hetrlhf.analysis.validation._FOLD_STEPS", 100)
-        patch.setattr("hetrlhf.analysis.study._FINAL_STEPS", (300, 300))
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from hetrlhf.analysis import validation
 from hetrlhf.analysis.attributes import make_up, read_attributes
 from hetrlhf.analysis.people import look_random
 from hetrlhf.analysis.significance import gain_over_annotators, gain_over_judgments
@@ -16,10 +15,7 @@ from hetrlhf.models.bayesian.fit import Training
 from hetrlhf.models.likelihood import Likelihood
 from tests.populations import population, represent
 
-
-@pytest.fixture(autouse=True)
-def _short_chains(monkeypatch):
-    monkeypatch.setattr(validation, "_FOLD_STEPS", 150)
+pytestmark = pytest.mark.short_chains
 
 
 def examined(representation, feedback):

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 
-from hetrlhf.analysis import validation
 from hetrlhf.analysis.findings import findings
 from hetrlhf.analysis.reversals import reversal_score
 from hetrlhf.analysis.study import run_study
@@ -20,6 +19,8 @@ from hetrlhf.analysis.words import in_words
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.models.backbone import describe
 
+pytestmark = pytest.mark.short_chains(final=100)
+
 _SPEC = importlib.util.spec_from_file_location(
     "worlds", Path(__file__).parents[2] / "benchmarks/verdicts/worlds.py"
 )
@@ -28,10 +29,8 @@ _SPEC.loader.exec_module(worlds)
 
 
 @pytest.fixture(autouse=True)
-def _short_chains(monkeypatch):
-    monkeypatch.setattr(validation, "_FOLD_STEPS", 150)
+def _short_second_look(monkeypatch):
     monkeypatch.setattr("hetrlhf.analysis.verdict._SECOND_EFFORT", 1)
-    monkeypatch.setattr("hetrlhf.analysis.study._FINAL_STEPS", (100, 100))
 
 
 def bag(text):

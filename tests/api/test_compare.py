@@ -20,6 +20,8 @@ from hetrlhf.models.reward import RewardModel
 from hetrlhf.runs.folder import save
 from tests import tiny
 
+pytestmark = pytest.mark.short_chains
+
 MARKUP = '<img src=x onerror="document.title=1"></td><script>document.title=1</script>{{ 7*7 }}'
 SIMULATED = simulate(Simulation(annotators=18, labels=30, clusters=2, rank=3, noise=0.3, prompts=30))
 ROWS = [
@@ -30,14 +32,6 @@ ROWS = [
     for row in SIMULATED.rows
 ]
 KNOWN, NEW = ROWS[: 16 * 30], ROWS[16 * 30 :]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _short_chains():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hetrlhf.analysis.validation._FOLD_STEPS", 150)
-        patch.setattr("hetrlhf.analysis.study._FINAL_STEPS", (300, 300))
-        yield
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,8 @@ from hetrlhf.cli.main import main
 from hetrlhf.modules import PooledReward, SharedReward
 from tests import tiny
 
+pytestmark = pytest.mark.short_chains
+
 STILL = {"model__optimizer__learning_rate": 0, "model__optimizer__head_learning_rate": 0}
 FAST = {"model__optimizer__learning_rate": 1e-2, "model__optimizer__head_learning_rate": 1}
 MODULES = {"pooled": PooledReward, "shared": SharedReward}

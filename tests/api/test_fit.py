@@ -12,6 +12,8 @@ import hetrlhf
 from hetrlhf import InputError
 from tests.tiny import fit, simulated_rows, write_rows
 
+pytestmark = pytest.mark.short_chains(most=100)
+
 ROOT = Path(__file__).parents[2]
 CONFIGS = ["conf/quickstart.yaml", *sorted(str(p.relative_to(ROOT)) for p in ROOT.glob("conf/reward/*.yaml"))]
 

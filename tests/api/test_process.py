@@ -14,6 +14,8 @@ import torch
 import hetrlhf
 from tests import tiny
 
+pytestmark = pytest.mark.short_chains(most=20)
+
 
 def snapshot():
     loggers = {name: each for name, each in logging.root.manager.loggerDict.items() if hasattr(each, "level")}

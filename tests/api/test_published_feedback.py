@@ -17,6 +17,8 @@ from hetrlhf.modules import SFT
 from hetrlhf.runtime.tokens import to_ids
 from tests import tiny
 
+pytestmark = pytest.mark.short_chains(fold=60)
+
 FILES = Path(__file__).parents[1] / "feedback" / "files"
 CHAT = [{"role": "user", "content": "Plan a trip."}]
 

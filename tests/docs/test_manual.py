@@ -19,6 +19,8 @@ from hetrlhf.feedback.read import read_feedback
 from hetrlhf.runtime import pretrained
 from tests import tiny
 
+pytestmark = pytest.mark.short_chains(fold=60)
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # These install the package or run this suite. The installation tests cover the first.
@@ -68,10 +70,13 @@ def test_the_commands_run_as_written(page, stand_ins, monkeypatch):
 
 
 def test_a_new_head_likelihood_and_rule_go_through_fit_compare_adapt_and_ppo(stand_ins, monkeypatch):
-    """With shorter chains and fewer steps."""
     monkeypatch.setattr("hetrlhf.models.head.Head.max_steps", 100)
-    monkeypatch.setattr("hetrlhf.analysis.validation._FOLD_STEPS", 60)
-    monkeypatch.setattr("hetrlhf.analysis.study._FINAL_STEPS", (300, 300))
+
+    def brief_fit(config, settings, fit=hetrlhf.fit, **options):
+        brief = {"trainer.max_steps": 2, "model.rollout.max_new_tokens": 8} if "ppo" in config else {}
+        return fit(config, settings | brief, **options)
+
+    monkeypatch.setattr(hetrlhf, "fit", brief_fit)
     runpy.run_path(str(ROOT / "examples/simulated_votes.py"))
     blocks = python_blocks("docs/write-your-own.md")
     exec("\n".join(blocks), page := {"__name__": "reader"})

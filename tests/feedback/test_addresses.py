@@ -22,6 +22,8 @@ from hetrlhf.feedback.read import read_feedback
 from tests.feedback.test_tldr import RECORDS
 from tests.tiny import simulated_rows, write_rows
 
+pytestmark = pytest.mark.short_chains(most=20)
+
 
 class Guarded(http.server.SimpleHTTPRequestHandler):
     def send_head(self):

@@ -29,6 +29,8 @@ from tests.planted import model_of, planted, representation_of
 from tests.populations import population
 from tests.tiny import fit, simulated_rows, train, write_rows
 
+pytestmark = pytest.mark.short_chains(fold=60)
+
 ROWS = simulated_rows(annotators=8, labels=40, clusters=2, rank=2, noise=0.2, prompts=6)
 
 
@@ -138,7 +140,8 @@ def test_a_module_of_ones_own_trains_its_head_on_a_frozen_backbone(tiny_model):
     ("config", "frozen", "head"),
     [("shared", 0.5, VPL), ("clustered", 1, PAL), ("shared", 1, LoRe), ("pooled", 1, Mine)],
 )
-def test_any_head_goes_through_every_command(config, frozen, head, tiny_model, tmp_path):
+def test_any_head_goes_through_every_command(config, frozen, head, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(Head, "max_steps", 100)
     result = fit(
         config, tiny_model(), ROWS, tmp_path / "run", model__head=head, model__backbone__frozen=frozen
     )

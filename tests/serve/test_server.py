@@ -23,6 +23,8 @@ from hetrlhf.serve.openrlhf import rows_of
 from tests import tiny
 from tests.serve.servers import POOL, SIMULATED, bearer, choice_of, free_port, running
 
+pytestmark = pytest.mark.short_chains
+
 MARKUP = ' <img src=x onerror="document.title=1">'
 PLANS = [row["response"] for row in POOL[:6]]
 
@@ -118,11 +120,8 @@ def collected(folder, page):
 
 @pytest.fixture(scope="module")
 def verdict(folder, collected, tiny_model):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("hetrlhf.analysis.validation._FOLD_STEPS", 150)
-        patch.setattr("hetrlhf.analysis.study._FINAL_STEPS", (300, 300))
-        arguments = folder / "first.sqlite", "--backbone", tiny_model("bert"), "--out", folder / "out"
-        assert main(["compare", *map(str, arguments)]) == 0
+    arguments = folder / "first.sqlite", "--backbone", tiny_model("bert"), "--out", folder / "out"
+    assert main(["compare", *map(str, arguments)]) == 0
     return folder / "out"
 
 
