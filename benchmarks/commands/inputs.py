@@ -100,6 +100,17 @@ class Inputs:
         )
         write_json_lines(path, lines)
 
+    @kept(".jsonl")
+    def ratings(self, path: Path, rows: int) -> None:
+        """Stars: 4 or 5 for each comparison's chosen response, and 1 or 2 for the other."""
+        lines = (
+            {"prompt": row["prompt"], "response": row[side], "annotator": row["annotator"]}
+            | {"rating": stars + at % 2}
+            for at, row in enumerate(_comparisons("usual", rows // 2, rows // 40, "a"))
+            for side, stars in (("chosen", 4), ("rejected", 1))
+        )
+        write_json_lines(path, lines)
+
     def backbone(self, name: str) -> str:
         return self.hub_model(name) if name in HUB_MODELS else self.random_model(name)
 
@@ -155,6 +166,15 @@ class Inputs:
 
         encoder = Backbone(BackboneConfig(self.backbone(backbone)))
         save(RewardModel.pooled(encoder, LinearHead(encoder.width, 1), []), path)
+
+    @kept()
+    def policy_run(self, path: Path, backbone: str) -> None:
+        """After one step of SFT."""
+        import hetrlhf
+
+        data = {"data.path": self.comparisons("usual", 24, 2, "a"), "data.validation_share": 0}
+        settings = {"model.backbone.name": self.backbone(backbone), "trainer.max_steps": 1}
+        hetrlhf.fit("conf/policy/sft.yaml", data | settings, run_dir=path)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""What is timed. `OUT` stands for a fresh path."""
+"""What is timed. `OUT` stands for a fresh path. benchmarks/serving.py times `serve`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -85,11 +85,35 @@ def ask(backbone: str, inputs: Inputs, rows: int) -> Sides:
     return Sides(ours, ["embeddings", inputs.backbone(backbone), data])
 
 
+def profile(inputs: Inputs, rows: int) -> Sides:
+    data, name = _table(inputs, "usual", rows, 1, "new"), inputs.backbone("tiny-llama")
+    ours = ["adapt", inputs.run("tiny-llama", 20), data, "--profile", OUT]
+    return Sides(ours, ["regressions", name, data, True, 0])
+
+
+def forget(inputs: Inputs, annotators: int) -> Sides:
+    ours = ["forget", inputs.run("tiny-llama", annotators), "--annotator", "a0", "--out", OUT]
+    return Sides(ours, ["transformers_copy", inputs.backbone("tiny-llama"), OUT])
+
+
+def compare_ratings(inputs: Inputs, rows: int) -> Sides:
+    """Its baseline is `size-compare`, on as many comparisons."""
+    return Sides(["compare", inputs.ratings(rows), "--backbone", inputs.backbone("tiny-llama"), "--out", OUT])
+
+
+def sample_and_judge(command: str, inputs: Inputs, rows: int) -> Sides:
+    """Best-of-4, or who gains from a policy on 4 samples. The baseline is `size-generate`."""
+    data, name = _table(inputs, "usual", rows, 20), inputs.backbone("tiny-llama")
+    options = ["--reward", inputs.run("tiny-llama", 20), "--max_new_tokens=16", "--precision=fp32"]
+    if command == "generate":
+        return Sides([command, name, data, *options, "--best_of=4", "--out", OUT])
+    return Sides([command, inputs.policy_run("tiny-llama"), data, *options, "--split=all", "--out", OUT])
+
+
 def fit_policy(config: str, inputs: Inputs, rows: int) -> Sides:
     """benchmarks/policy_speed.py times these against TRL; here it is their growth."""
-    options = []
-    if config == "ppo":
-        options = [f"--model.reward.run={inputs.run('tiny-llama', 20)}", "--model.reward.alpha=-2"]
+    options = [f"--model.reward.run={inputs.run('tiny-llama', 20)}"] if config in ("ppo", "personal") else []
+    options += ["--model.reward.alpha=-2"] if config == "ppo" else []
     data = _table(inputs, "usual", rows, 20)
     return Sides([*_fit(f"policy/{config}", inputs.backbone("tiny-llama"), data), *options])
 
@@ -113,9 +137,9 @@ def experiment(inputs: Inputs, rows: int) -> Sides:
     return Sides(["experiment", "conf/paper/experiment1_small.yaml", *options, "--out", OUT])
 
 
-def pool(inputs: Inputs, rows: int) -> Sides:
+def pool(inputs: Inputs, rows: int, *, peer: str = "pandas_pool") -> Sides:
     data = inputs.opinions(rows)
-    return Sides(["pool", data, "--alpha", "0", "--out", OUT], ["pandas_pool", data, OUT])
+    return Sides(["pool", data, "--alpha", "0", "--out", OUT], [peer, data, OUT])
 
 
 def read(inputs: Inputs, rows: int) -> Sides:
@@ -153,6 +177,13 @@ JOBS = {
         for config in ("sft", "dpo", "cluster_dpo", "pop_dpo", "ppo")
     },
     "size-pool": Job(pool, (400_000, 4_000_000)),
+    "size-pool-costs": Job(partial(pool, peer="pandas_pool_and_costs"), (400_000, 4_000_000)),
+    "size-forget": Job(forget, (20, CROWD)),
+    "size-profile": Job(profile, (20, 200)),
+    "size-ratings": Job(compare_ratings, _BOTH),
+    "size-personal": Job(partial(fit_policy, "personal"), _BOTH),
+    "size-best-of": Job(partial(sample_and_judge, "generate"), _BOTH),
+    "size-evaluate-policy": Job(partial(sample_and_judge, "evaluate"), _BOTH),
     "size-read": Job(read, (9_000, 180_000)),
     # Each shape, on a model large enough for its passes to be the cost.
     "score-tldr": Job(partial(score, "pythia", "tldr"), (120,)),

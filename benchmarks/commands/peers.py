@@ -112,6 +112,25 @@ def pandas_pool(data: str, out: str) -> None:
     )
 
 
+def pandas_pool_and_costs(data: str, out: str) -> None:
+    """The geometric pool and each annotator's cost, as `pool` gives them, with no checks."""
+    import numpy as np
+    import pandas as pd
+
+    table = pd.read_json(data, lines=True, engine="pyarrow")
+    item = table.groupby(["prompt", "response"], sort=False).ngroup()
+    opinion = table.groupby(["prompt", "annotator"], sort=False).ngroup()
+    logs = np.log(table["probability"])
+    total, members = logs.groupby(item).transform("sum"), logs.groupby(item).transform("size")
+    pool, rest = (np.exp(mean) for mean in (total / members, (total - logs) / (members - 1)))
+    pool, rest = (each / each.groupby(opinion).transform("sum") for each in (pool, rest))
+    table["pooled"] = pool
+    table["cost"] = ((members - 1) * pool * np.log(pool / rest)).groupby(opinion).transform("sum")
+    with Path(out).open("w") as file:
+        for group, columns in ((item, ["response", "pooled"]), (opinion, ["annotator", "cost"])):
+            table.loc[~group.duplicated(), ["prompt", *columns]].to_json(file, orient="records", lines=True)
+
+
 def datasets_map(backbone: str, data: str, out: str) -> None:
     """Load OpenAI's records and tokenise both sides of each, as TRL prepares a table."""
     import datasets

@@ -22,7 +22,7 @@ _LIBRARIES = {
     **{f"transformers_{task}": _MODELS for task in ("scores", "training", "samples", "copy")},
     "embeddings": _MODELS,
     "regressions": ("sklearn.linear_model", "pandas", *_MODELS),
-    "pandas_pool": ("pandas", "pyarrow.json"),
+    **dict.fromkeys(("pandas_pool", "pandas_pool_and_costs"), ("pandas", "pyarrow.json")),
     "datasets_map": ("datasets", *_MODELS),
 }
 
