@@ -67,9 +67,9 @@ def score(
     if about["type"] == "policy":
         fields = _implicit_fields(open_policy(run, precision), feedback)  # type: ignore[arg-type]
     else:
-        if alpha is not None:  # nobody is unseen when no row's annotator is used
-            feedback = replace(feedback, annotator=np.full(len(feedback), ANONYMOUS))
-        opening.report_reading(model := opening.open_run(run, precision), feedback)
+        personal = np.full(len(feedback), alpha is None)  # an aggregate uses no row's annotator
+        feedback = replace(feedback, annotator=np.where(personal, feedback.annotator, ANONYMOUS))
+        opening.report_reading(model := opening.open_run(run, precision), feedback.select(personal))
         fields = _fields(model, feedback, alpha, interval)
     if taken := kept.keys() & fields.keys():
         raise InputError(f"keep: '{min(taken)}' is also the name of a result; rename that column")

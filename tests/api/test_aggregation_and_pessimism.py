@@ -43,7 +43,7 @@ def gain(rewards, probabilities):
     return (np.array(probabilities) - uniform) @ rewards / len(set(prompts))
 
 
-def test_score_alpha_aggregates_members_less_their_mean_training_reward(run, model, tmp_path):
+def test_score_alpha_aggregates_members_less_their_mean_training_reward(run, model, tmp_path, capsys):
     trained = [
         {"prompt": row["prompt"], "response": row[side]} for row in ROWS for side in ("chosen", "rejected")
     ]
@@ -53,6 +53,7 @@ def test_score_alpha_aggregates_members_less_their_mean_training_reward(run, mod
         main(["score", str(run), str(data), "--alpha", "-inf", "--interval", "--out", str(tmp_path / "o")])
         == 0
     )
+    assert "population" not in capsys.readouterr().err
     worst = [json.loads(line) for line in (tmp_path / "o").read_text().splitlines()]
     np.testing.assert_allclose([row["reward"] for row in worst], anchored.min(1), atol=1e-3)
     assert all(row["reward_interval"][0] < row["reward"] < row["reward_interval"][1] for row in worst)

@@ -119,6 +119,5 @@ def _report(result: "FitResult") -> None:
     elif data:
         command = ["score", run, data, "--out", "scores.jsonl"]
     else:
-        backbone = str(result.model.backbone.config.name)  # type: ignore[union-attr]
-        command = ["compare", "YOUR_FEEDBACK.csv", "--backbone", backbone, "--out", "lightning_logs/compare"]
+        command = ["compare", "YOUR_FEEDBACK.csv", "--out", "result"]
     print(f"\nSaved to {run}. Next:\n  hetrlhf {shlex.join(command)}")
