@@ -10,8 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
 import hetrlhf
+from hetrlhf.analysis.plots import COLOURS
 from hetrlhf.api.encoders import default_backbone
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import TEST, TRAIN, Feedback, group_indices
@@ -22,7 +25,7 @@ from hetrlhf.models.head import Representation
 from hetrlhf.models.reward import RewardModel
 
 LABELS = (0, 1, 3, 5, 10, 20)
-_FOLDS, _DRAWS = 4, 10
+_FOLDS, _DRAWS = 4, 3
 
 
 def accuracy(files: list[Path], model: str | None, out: Path) -> None:
@@ -51,7 +54,11 @@ def _cells(pairs: Iterable[Sequence[float]]) -> str:
 
 
 def newcomers(files: list[Path], model: str | None, out: Path) -> None:
-    """Each annotator with enough training rows is held out once, and adapted from random draws of them."""
+    """Each annotator with enough training rows is held out once, and adapted from random draws of them.
+
+    The plot is newcomers.png in `out`.
+    """
+    axes = Figure((6, 3.4), layout="constrained").subplots()
     print("| data | newcomers | pooled |", " | ".join(map(str, LABELS)), "|")
     for path in (path for path in files if path.name.startswith("polis")):
         feedback, generator = read_feedback(path), np.random.default_rng(0)
@@ -76,7 +83,16 @@ def newcomers(files: list[Path], model: str | None, out: Path) -> None:
                     given = own.select(np.concatenate([order[:labels] for order in orders])).compact()
                     correct[column] += _correct(hetrlhf.adapt(shared, given), representation, tested) / _DRAWS
         cells = " | ".join(f"{share:.1%}" for share in correct / rows)
-        print(f"| {path.name.split('.')[0]} | {len(eligible)} | {cells} |")
+        print(f"| {path.name.split('.')[0]} | {len(eligible)} | {cells} |", flush=True)
+        name = path.name.split(".")[0].removeprefix("polis_").replace("_", " ").title()
+        (line,) = axes.plot(LABELS, correct[1:] / rows, "o-", color=COLOURS[len(axes.lines) // 2], label=name)
+        axes.axhline(correct[0] / rows, color=line.get_color(), linestyle=":", linewidth=1)
+    axes.set(xlabel="comparisons given by the newcomer", ylabel="test accuracy", xticks=LABELS)
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.figure.legend(title="dotted: pooled", frameon=False, loc="outside right center")
+    out.mkdir(parents=True, exist_ok=True)
+    axes.figure.savefig(out / "newcomers.png", dpi=110)
 
 
 def _backbone(name: str | None, training: Feedback) -> Backbone:

@@ -1,6 +1,8 @@
-"""Personal rewards on new text: python benchmarks/ratings.py {explained,statements,rows} [--data FOLDER]
+"""Personal rewards on new text: python benchmarks/ratings.py BENCHMARK [--data FOLDER]
 
 explained: `compare` on each set's training ratings, and `score` on its test rows, whose texts are all new.
+peers: LoRe, PAL, VPL and ours on those rows, all at their default settings, on the backbone's top layer.
+axes: SQuALITY's three axes on held-out summaries, learned together and each alone.
 statements: Bowling Green's comparisons, with 30% of the statements held out.
 rows: how the head's time and memory grow with simulated ratings.
 """
@@ -9,19 +11,25 @@ import argparse
 import resource
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
 import hetrlhf
-from hetrlhf.api.encoders import default_backbone, frozen_backbone
+from hetrlhf.analysis.candidates import Extras, named_heads
+from hetrlhf.api.encoders import backbone_names, default_backbone, frozen_backbone
+from hetrlhf.feedback.ratings import of_axis, on_all_axes
 from hetrlhf.feedback.read import read_feedback
-from hetrlhf.feedback.records import TEST, TRAIN
+from hetrlhf.feedback.records import TEST, TRAIN, Feedback
+from hetrlhf.feedback.splits import folds
 from hetrlhf.metrics.measure import measure, metric_for
 from hetrlhf.models.backbone import BackboneConfig, describe
-from hetrlhf.models.bayesian import fit_bayesian_head
+from hetrlhf.models.bayesian import BayesianHead, fit_bayesian_head
 from hetrlhf.models.config import DEPTHS
+from hetrlhf.models.representation import Representation
+from hetrlhf.models.reward import RewardModel
 
 _BINS = 10
 
@@ -36,9 +44,7 @@ def explained(arguments: argparse.Namespace, out: Path) -> None:
         scores = hetrlhf.score(out / name / "best", path)
         expected = np.array([row["axes"]["rating"] for row in scores])[feedback.split == TEST]
         given = test.values[:, 0]
-        figures.append(
-            1 - np.square(given - expected).sum() / np.square(given - training.values.mean()).sum()
-        )
+        figures.append(_r_squared(expected[:, None], test, training)[0])
         gaps = np.bincount((expected * _BINS).astype(int), given - expected)
         error = f"{np.abs(gaps).sum() / len(given):.3f}" if np.isin(given, (0, 1)).all() else ""
         print(
@@ -48,11 +54,61 @@ def explained(arguments: argparse.Namespace, out: Path) -> None:
     print(f"| mean | | | {np.mean(figures):.1%} | |")
 
 
+def peers(arguments: argparse.Namespace, _out: Path) -> None:
+    print("| data | LoRe | PAL | VPL | ours |")
+    extras = Extras(named_heads("lore,pal,vpl") | {"ours": BayesianHead})
+    for path in sorted(arguments.data.glob(f"ratings/{arguments.only}*.jsonl.gz")):
+        feedback, cells = read_feedback(path), []
+        training, test = feedback.part(TRAIN), feedback.part(TEST)
+        items = replace(_represented(arguments, feedback, training.compact()), lower=None)
+        lookup = RewardModel.personal(None, None, training.compact().annotators).member_lookup(test)
+        for name in extras.heads:
+            head = extras.fitted(name, items[training.mentioned_items()], training.compact(), 0)
+            with torch.no_grad():
+                expected = head.expected_ratings(
+                    items, torch.from_numpy(test.items[:, 0]), lookup[test.annotator]
+                )
+            cells.append(f"{_r_squared(expected.numpy(), test, training)[0]:.1%}")
+        print(f"| {path.name.split('.')[0]} | {' | '.join(cells)} |", flush=True)
+
+
+def axes(arguments: argparse.Namespace, _out: Path) -> None:
+    feedback = on_all_axes(read_feedback(arguments.data / "ratings/squality.jsonl"))
+    items, found = _represented(arguments, feedback, feedback), np.zeros((3, *feedback.values.shape))
+    for train, held in folds(feedback, 5, unit="response"):
+        training, asked = (
+            feedback.select(train),
+            [torch.from_numpy(own[held]) for own in (feedback.items[:, 0], feedback.annotator)],
+        )
+        found[0, held] = fit_bayesian_head(items, training).expected_ratings(items, *asked)
+        for axis in range(len(feedback.axes)):
+            for row, rank in ((1, None), (2, 0)):
+                head = fit_bayesian_head(items, of_axis(training, axis), rank=rank)
+                found[row, held, axis] = head.expected_ratings(items, asked[0], asked[1] * (rank != 0))[:, 0]
+    print("| R squared |", " | ".join(feedback.axes), "|")
+    for name, expected in zip(("personal, together", "personal, each alone", "pooled"), found, strict=True):
+        print(
+            f"| {name} |", " | ".join(f"{own:.1%}" for own in _r_squared(expected, feedback, feedback)), "|"
+        )
+
+
+def _represented(arguments: argparse.Namespace, feedback: Feedback, training: Feedback) -> Representation:
+    first, *others = backbone_names(arguments.backbone) or [default_backbone(training)]
+    config = BackboneConfig(first, frozen=1, depths=DEPTHS, also=others)
+    return frozen_backbone(config, feedback, "fp32").represent(feedback)
+
+
+def _r_squared(expected: np.ndarray, test: Feedback, training: Feedback) -> np.ndarray:
+    """Against the training mean: [ratings, axes] -> [axes]."""
+    return 1 - np.square(test.values - expected).sum(0) / np.square(
+        test.values - training.values.mean(0)
+    ).sum(0)
+
+
 def statements(arguments: argparse.Namespace, _out: Path) -> None:
     """Heads learn from training pairs of the other statements, and meet all pairs of the held-out ones."""
     feedback = read_feedback(arguments.data / "comparisons/polis_bowling_green.jsonl.gz")
-    config = BackboneConfig(arguments.backbone or default_backbone(feedback), frozen=1, depths=DEPTHS)
-    representation = frozen_backbone(config, feedback, "fp32").represent(feedback)
+    representation = _represented(arguments, feedback, feedback)
     print("| split | pooled | personal | calibration error |")
     for seed in range(5):
         held = (np.random.default_rng(seed).random(len(feedback.responses)) < 0.3)[feedback.items]
@@ -91,7 +147,7 @@ def rows(_arguments: argparse.Namespace, _out: Path) -> None:
 
 
 def main() -> None:
-    benchmarks = {"explained": explained, "statements": statements, "rows": rows}
+    benchmarks = {own.__name__: own for own in (explained, peers, axes, statements, rows)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("--data", type=Path, default=Path(__file__).resolve().parents[2] / "shared/data")

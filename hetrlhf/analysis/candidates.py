@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.ratings import compared
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models import peers
 from hetrlhf.models.bayesian import BayesianHead
@@ -18,6 +17,7 @@ from hetrlhf.models.bayesian.fit import Training
 from hetrlhf.models.descent import seeded
 from hetrlhf.models.head import Head, HeadType
 from hetrlhf.models.likelihood import Likelihood
+from hetrlhf.models.raters import Raters
 from hetrlhf.models.representation import EXISTING, Representation
 from hetrlhf.models.reward.soundness import require_sound
 from hetrlhf.models.storable import class_of
@@ -59,12 +59,14 @@ class Extras:
         return made.replaced(likelihood=copy.deepcopy(self.likelihood)) if self.likelihood else made
 
     def fitted(self, name: str, representation: Representation, feedback: Feedback, seed: int) -> Head:
-        """One of `heads`, with a member for each annotator. Of ratings it gets the pairs."""
-        feedback = compared(feedback)
+        """One of `heads`, with a member for each annotator."""
         members = max(len(feedback.annotators), 1)
         with seeded(seed), torch.enable_grad():
             head = self.made(self.heads[name], representation.features.shape[1], members)
-            head = head.fit(representation, feedback, torch.from_numpy(feedback.annotator)).eval()
+            head.raters = Raters.of(feedback) if feedback.rated else None
+            records = representation, feedback.pairs(), torch.from_numpy(feedback.pairs().annotator)
+            head = head.fit(*records).eval()
+            head.calibrate(*records)
         require_sound(head, representation[:8], members)
         return head
 
@@ -74,12 +76,16 @@ class Extras:
             return (length_only if model == "length" else independent)(
                 training, self.likelihood or Likelihood()
             )
-        member = training.records.member * (model != "pooled")
-        if model == "shuffled":
-            member = member[torch.randperm(len(member), generator=torch.Generator().manual_seed(seed))]
+        generator = torch.Generator().manual_seed(seed)
+
+        def deal(person: torch.Tensor) -> torch.Tensor:
+            if model == "shuffled":
+                return person[torch.randperm(len(person), generator=generator)]
+            return person * (model != "pooled")
+
         head = partial(BayesianHead, rank=0 if model in ("pooled", "noise") else None, steps=steps)
         members = 1 if model == "pooled" else training.annotators
-        return self.made(head, len(training.feature_map.centre), members).sampled(training, member, seed)
+        return self.made(head, len(training.feature_map.centre), members).sampled(training, deal, seed)
 
 
 NO_EXTRAS = Extras()

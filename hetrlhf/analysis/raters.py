@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from scipy import stats
 
+from hetrlhf.feedback.ratings import of_axis
 from hetrlhf.feedback.records import ANONYMOUS, Feedback
 from hetrlhf.models.head import POPULATION, Head
 from hetrlhf.models.representation import Representation
@@ -24,9 +25,13 @@ def rater_habits(head: Head, representation: Representation, ratings: Feedback) 
     those with their own model's, so that someone who steadily opposes the rest is not called noisy.
     """
     assert head.raters is not None
-    named = ratings.select(ratings.annotator != ANONYMOUS)
-    who, given = named.annotator, named.values[:, 0].clip(head.raters.low, head.raters.high)
-    item, member = torch.from_numpy(named.items[:, 0]), torch.from_numpy(who)
+    named = (ratings := of_axis(ratings)).select(ratings.annotator != ANONYMOUS)
+    people, who = np.unique(named.annotator, return_inverse=True)
+    ids, given = (
+        [named.annotators[at] for at in people],
+        named.values[:, 0].clip(head.raters.low, head.raters.high),
+    )
+    item, member = torch.from_numpy(named.items[:, 0]), torch.from_numpy(named.annotator)
     own, usual = (
         head.expected_ratings(representation, item, whose)[:, 0].numpy()
         for whose in (member, torch.full_like(member, POPULATION))
@@ -43,9 +48,7 @@ def rater_habits(head: Head, representation: Representation, ratings: Feedback) 
     consistency = covariance(given, own) / (spread * np.sqrt(covariance(own, own))).clip(min=1e-12)
     figures = {"ratings": counts, "offset": offset, "spread": spread, "consistency": consistency}
     rows = zip(*(column.tolist() for column in figures.values()), strict=True)
-    raters = {
-        name: dict(zip(figures, row, strict=True)) for name, row in zip(named.annotators, rows, strict=True)
-    }
+    raters = {name: dict(zip(figures, row, strict=True)) for name, row in zip(ids, rows, strict=True)}
     if (enough := counts >= _FEWEST_RATINGS).sum() < 2:
         return {"raters": raters, "habits": {}}
 
@@ -53,7 +56,7 @@ def rater_habits(head: Head, representation: Representation, ratings: Feedback) 
         """`scores` are t statistics."""
         chance = stats.false_discovery_control(stats.t.sf(scores[enough], counts[enough] - 1))
         found = np.flatnonzero(enough)[(chance < _FALSE_DISCOVERIES / 2) & clear[enough]]
-        return [named.annotators[at] for at in found[np.argsort(-scores[found], kind="stable")]]
+        return [ids[at] for at in found[np.argsort(-scores[found], kind="stable")]]
 
     error = np.sqrt(covariance(given - usual, given - usual).clip(min=given.var() / 100) / counts)
     # Someone who opposes the rest rates their favourites low, which is a taste.

@@ -11,6 +11,7 @@ from hetrlhf.analysis.candidates import MODELS, NO_EXTRAS, Extras
 from hetrlhf.analysis.significance import gain_over_annotators, gain_over_judgments
 from hetrlhf.analysis.validation import MAX_CLUSTERS, HeldOut, clustered_name, clusters_of, cross_validate
 from hetrlhf.analysis.verdict import Verdict, examine
+from hetrlhf.feedback.ratings import on_axes
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.feedback.splits import Unit, usual_unit
 from hetrlhf.models.bayesian import BayesianHead
@@ -23,6 +24,7 @@ _FEWEST_TO_MEASURE = 30
 # A longer chain is a larger ensemble. Small data gains most from it, and pays least.
 _FINAL_STEPS = (1000, 4000)
 _FINAL_WORK = 200_000_000  # in steps of one pair
+_SECONDS, _SECONDS_A_PAIR = 40, 5e-4
 _PAIRS_AN_ITEM = 6  # an item's products with its features cost a step as much as this many pairs
 
 
@@ -161,6 +163,11 @@ def in_settings(
     }
 
 
+def expected_seconds(feedback: Feedback) -> float:
+    """Roughly, for `run_study` on one core. A large table needs fewer folds, so it grows slowly."""
+    return _SECONDS + _SECONDS_A_PAIR * (len(feedback.pairs()) + _PAIRS_AN_ITEM * len(feedback.responses))
+
+
 @torch.no_grad()
 def run_study(
     representation: Representation,
@@ -170,12 +177,12 @@ def run_study(
     extras: Extras = NO_EXTRAS,
 ) -> Study:
     """`representation` has a row for each item of `feedback`, all of which is training data."""
-    pairs = feedback.pairs()
+    pairs = on_axes(feedback, feedback.axes[:1], compact=False) if feedback.rated else feedback.pairs()
     verdict, validations = examine(representation, pairs, seed, unknown_tokens=unknown_tokens, extras=extras)
     settings = in_settings(representation, pairs, seed, extras, validations)
     studied = (representation, feedback, validations[0], settings, tuple(extras.heads))
     training = Training(representation, feedback)
-    work = len(training.records) + _PAIRS_AN_ITEM * len(training.features)
+    work = len(training) + _PAIRS_AN_ITEM * len(training.features)
     steps = min(max(_FINAL_WORK // work, _FINAL_STEPS[0]), _FINAL_STEPS[1])
     fitted = partial(extras.bayesian, training, steps=steps, seed=seed)
     if training.raters and training.annotators > 1:  # no other has each person's own use of the scale

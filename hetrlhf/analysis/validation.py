@@ -14,8 +14,8 @@ from tqdm.auto import tqdm
 from hetrlhf.analysis.candidates import MODELS, NO_EXTRAS, Extras
 from hetrlhf.analysis.design import Design
 from hetrlhf.feedback.identity import judgments, text_numbers
-from hetrlhf.feedback.ratings import as_comparisons, paired
-from hetrlhf.feedback.records import ANONYMOUS, Feedback, group_indices
+from hetrlhf.feedback.ratings import compared
+from hetrlhf.feedback.records import ANONYMOUS, PADDING, Feedback, group_indices
 from hetrlhf.feedback.splits import Unit, folds
 from hetrlhf.metrics.comparisons import ComparisonMetrics, correctness, log_losses
 from hetrlhf.models.bayesian import BayesianHead
@@ -132,59 +132,56 @@ def cross_validate(
     """
     found: dict[str, list[np.ndarray]] = defaultdict(list)
     expected: dict[str, list[np.ndarray]] = defaultdict(list)
-    rated = records.kind == "ratings"
-    indices, familiar, known = [np.zeros((0, 1 + rated), int)], [np.zeros(0, bool)], [np.zeros(0, bool)]
+    rated, measured = records.rated, [compared(records.select(np.zeros(0, int)))]
+    familiar, known = [np.zeros(0, bool)], [np.zeros(0, bool)]
     ratings = [(np.zeros(0), np.zeros(0, bool))]
     text, masks = text_numbers(records), folds(records, FOLDS, seed, unit)
-
-    def pairs_of(places: np.ndarray) -> Feedback:
-        return as_comparisons(records, places) if rated else records.select(places[:, 0])
-
     for train, held in tqdm(masks, f"Holding out each {unit}", FOLDS, False, unit="fold", disable=None):
         at, given = np.flatnonzero(held), None
         if unit == "annotator":
             given, at = _first_labels(records, at, seed)
-        if not train.any() or not len(at):
+        if not train.any() or not len(at) or (rated and not len(records.select(train).singles())):
             continue
         trained, theirs = records.select(train), records.select(at)
-        tested = pairs_of(places := at[paired(theirs)] if rated else at[:, None])
-        used, judged = torch.from_numpy(theirs.items).unique(return_inverse=True)
-        items = torch.searchsorted(used, torch.from_numpy(tested.items))
+        tested, lone = compared(theirs), theirs.singles()
+        used = torch.from_numpy(theirs.mentioned_items())
+        judged = torch.searchsorted(used, torch.from_numpy(lone.items[:, 0].copy()))
+        items = torch.searchsorted(used, torch.from_numpy(tested.items).contiguous())
         texts, annotator = representation[used], torch.from_numpy(tested.annotator)
-        fitted = _fitted(representation, trained, models, extras, seed + len(indices) - 1, effort)
+        fitted = _fitted(representation, trained, models, extras, seed + len(measured) - 1, effort)
         for name, head, lookup in fitted:
             if name in ("shared", *extras.heads) and given is not None:
                 people, shown = np.unique(given.annotator), representation[given.mentioned_items()]
                 lookup = lookup.index_copy(
                     0, torch.from_numpy(people), head.count + torch.arange(len(people))
                 )
-                head = head.add_members(shown, given.compact(), head.prior())
+                added = head.add_members(*(labels := (shown, given.compact())), head.prior())
+                head = added.replaced(raters=head.raters_with(added, *labels))
             found[name].append(head.win_probability(texts, items, lookup[annotator]).double().numpy())
-            if rated and name in RATING_MODELS:
-                own = head.expected_ratings(texts, judged[:, 0], lookup[theirs.annotator])
+            if rated and name in (*RATING_MODELS, *extras.heads):
+                own = head.expected_ratings(texts, judged, lookup[lone.annotator])
                 expected[name].append(own[:, 0].numpy())
             if name == "shared" and design:
                 table = design.peer_weights(head.weights()[:POPULATION], tested, trained)
                 scores = head.scorer(texts).scores(table, items, torch.arange(len(table))[:, None])
                 found[PEERS].append(head.likelihood.log_odds(-scores.diff()[:, 0]).sigmoid().double().numpy())
-        indices.append(places)
+        measured.append(tested)
+        seen = text[trained.mentioned_items()]
         if rated:
-            ratings.append((theirs.values[:, 0], np.isin(text[theirs.items[:, 0]], text[trained.items])))
+            ratings.append((lone.values[:, 0], np.isin(text[lone.items[:, 0]], seen)))
         familiar.append(np.isin(tested.annotator, np.setdiff1d(trained.annotator, ANONYMOUS)))
-        known.append(np.isin(text[tested.items], text[trained.items]).sum(axis=1) == 2)
-        if sum(map(len, indices)) >= (ENOUGH_TO_TEST if design else ENOUGH_TO_MEASURE):
+        known.append(np.isin(text[tested.items], seen).sum(axis=1) == 2)
+        if sum(map(len, measured)) >= (ENOUGH_TO_TEST if design else ENOUGH_TO_MEASURE):
             break
-    count = len(indices) - 1
-    at, flags = np.concatenate(indices), [np.concatenate(own) for own in (familiar, known)]
+    count = len(measured) - 1
+    pairs, flags = Feedback.joined(*measured), [np.concatenate(own) for own in (familiar, known)]
 
     def joined(by_model: dict[str, list[np.ndarray]]) -> dict[str, np.ndarray]:
         return {name: np.concatenate(parts) for name, parts in by_model.items() if len(parts) == count}
 
     values, seen = map(np.concatenate, zip(*ratings, strict=True))
     held_ratings = HeldRatings(values, joined(expected), seen) if rated else None
-    return HeldOut(
-        pairs_of(at), joined(found) if len(at) else {}, flags[0], flags[1], unit, count, held_ratings
-    )
+    return HeldOut(pairs, joined(found) if len(pairs) else {}, flags[0], flags[1], unit, count, held_ratings)
 
 
 def _fitted(
@@ -239,4 +236,4 @@ def _first_labels(pairs: Feedback, at: np.ndarray, seed: int) -> tuple[Feedback,
     for own in group_indices(theirs.annotator):
         first[own[:NEWCOMER_LABELS]] = True
     judged = judgments(theirs)
-    return theirs.select(first), at[~np.isin(judged, judged[first]).any(axis=1)]
+    return theirs.select(first), at[~(np.isin(judged, judged[first]) & (judged != PADDING)).any(axis=1)]

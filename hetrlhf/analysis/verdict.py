@@ -16,7 +16,7 @@ from hetrlhf.analysis.significance import gain_over_judgments
 from hetrlhf.analysis.validation import MAX_CLUSTERS, PEERS, HeldOut, clustered_name, cross_validate
 from hetrlhf.feedback.identity import judgments, text_numbers
 from hetrlhf.feedback.ratings import compared
-from hetrlhf.feedback.records import ANONYMOUS, Feedback
+from hetrlhf.feedback.records import ANONYMOUS, PADDING, Feedback
 from hetrlhf.feedback.splits import usual_unit
 from hetrlhf.models.pairs import Pairs
 from hetrlhf.models.representation import Representation
@@ -107,7 +107,7 @@ def _decided(
         return replace(verdict, doubt="unreadable")
     if evidence.confounded:
         return replace(verdict, doubt="prompts")
-    if verdict.leaning and sides_follow_text(representation, pairs) >= _SIDES_GIVEN_AWAY:
+    if verdict.leaning and sides_follow_text(representation, pairs.comparisons()) >= _SIDES_GIVEN_AWAY:
         return replace(verdict, doubt="sides")
     if evidence.hint or opposed:
         times = (_SCORE_TO_SETTLE / max(stats.norm.isf(evidence.p), 1)) ** 2  # scores grow as labels' root
@@ -156,7 +156,7 @@ def _more(times: float | None, pairs: Feedback) -> int | None:
 
 def _share_of_shared_texts(pairs: Feedback) -> float:
     """Of the comparisons, those whose texts somebody else judged too."""
-    text = text_numbers(pairs)
-    _, first = np.unique(judgments(pairs), return_index=True)
-    judges = np.bincount(text[pairs.items].ravel()[first], minlength=len(text))
-    return float((judges[text[pairs.items]] > 1).all(axis=1).mean())
+    text, present = text_numbers(pairs), pairs.items != PADDING
+    _, first = np.unique(judgments(pairs)[present], return_index=True)
+    judges = np.bincount(text[pairs.items][present][first], minlength=len(text))
+    return float(((judges[text[pairs.items]] > 1) | ~present).all(axis=1).mean())

@@ -68,7 +68,14 @@ _SETTINGS = {
 
 def in_words(results: dict[str, Any]) -> list[str]:
     """A headline, then sentences that back it."""
-    return about_finding(results) + _about_accuracy(results["accuracy"])
+    sentences = about_finding(results) + _about_accuracy(results["accuracy"])
+    if useful := results.get("useful_attributes"):
+        sentences.append(
+            f"On held-out people, these attributes say where a newcomer starts: {_listed(useful)}."
+        )
+    elif useful is not None:
+        sentences.append("No attribute clearly says where a newcomer starts, so the run keeps none.")
+    return sentences
 
 
 def about_finding(results: dict[str, Any]) -> list[str]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from hetrlhf.api.lookalikes import attributes_for, expecting
 from hetrlhf.api.opening import (
     Precision,
     Run,
@@ -34,6 +35,7 @@ def adapt(
     out: str | Path | None = None,
     *,
     profile: str | Path | None = None,
+    attributes: Source | None = None,
     columns: Mapping[str, str] | None = None,
     precision: Precision = "auto",
 ) -> Any:
@@ -41,7 +43,8 @@ def adapt(
 
     They may be by new people or by people whom it knows. Nobody else's scores change. For one person's
     labels, `profile` is a small file to keep them in; if it is there already, these are added to it.
-    The run is a reward, or a steerable policy.
+    With `attributes`, a table like `compare`'s, newcomers start near people like them. The run is a reward,
+    or a steerable policy.
     """
     if out is not None:
         require_unused(out)
@@ -54,7 +57,7 @@ def adapt(
     require_findable_annotators(about, feedback)
     feedback = without(feedback, feedback.annotator == ANONYMOUS, "name no annotator")
     known = about["annotators"].keys() | {each.annotator for each in earlier}
-    if feedback.kind != "ratings":
+    if not feedback.rated:
         feedback = read_preferences(feedback, None, "adapt")
     else:  # they stay ratings, to be set beside those of other sittings
         feedback = without(feedback, feedback.split == TEST, "are test rows, which never train")
@@ -64,14 +67,19 @@ def adapt(
     names = {*feedback.annotators, *(each.annotator for each in earlier)}
     if profile is not None and len(names) > 1:
         raise InputError(f"{profile} is for one person, and these labels make {len(names):,}")
+    described = attributes_for(about, attributes, feedback, columns)
     model = with_profiles(open_run(run, precision), earlier)
+    model = expecting(model, feedback.annotators, described) if described else model
     from hetrlhf.models.reward.history import Labels
     from hetrlhf.models.reward.people import own_member, with_labels
     from hetrlhf.runs.folder import save
 
     for note in feedback.notes:
         logger.warning(note)
-    adapted, counted = with_labels(model, [Labels.of(feedback, model.backbone.represent(feedback))])
+    texts = model.backbone.represent(feedback)
+    adapted, counted = with_labels(model, [Labels.of(own, texts) for own in feedback.by_kind()])
+    if described:
+        adapted.head = adapted.head.replaced(expected={})
     new = len(names - known)
     logger.info(
         f"Read {len(feedback):,} records, by {new:,} new annotators and {len(names) - new:,} known ones."

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hetrlhf.analysis.attributes import read_attributes
-from hetrlhf.api.encoders import default_backbone, frozen_backbone, sampled
+from hetrlhf.api.encoders import backbone_names, default_backbone, frozen_backbone, in_time, sampled
 from hetrlhf.api.opening import Precision
 from hetrlhf.api.training_rows import read_preferences
 from hetrlhf.errors import InputError
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 def compare(
     data: Source,
-    backbone: str | Path | None = None,
+    backbone: str | Path | Sequence[str | Path] | None = None,
     out: str | Path | None = None,
     *,
     attributes: Source | None = None,
@@ -45,11 +45,12 @@ def compare(
     """Find out whether and how annotators disagree, and return the results.
 
     `out` gets them as `results.json`, with `report.html` and the run folder `best/`. Test rows are neither
-    encoded nor used. `attributes` is a table with an `annotator` column; the report shows how each cluster
-    is made up by its other columns. The default `backbone` is a sentence encoder that suits the table's
-    script and size. `also` puts further heads on the same folds: lore, pal, vpl or your own classes, in a
-    list or by name. `likelihood` replaces Bradley-Terry's in every model. `template_options` are variables
-    for the chat template of a causal backbone.
+    encoded nor used. `attributes` is a table with an `annotator` column. The report shows how each cluster
+    is made up by its other columns, and `best/` learns where newcomers with those attributes start. The
+    default `backbone` is a sentence encoder that suits the table's script and size; several are read
+    together. `also` puts further heads on the same folds: lore, pal, vpl or your own classes, in a list or
+    by name. `likelihood` replaces Bradley-Terry's for comparisons in every model. `template_options` are
+    variables for the chat template of a causal backbone.
 
     A reward checkpoint as the `backbone` is the row `existing`, and the other models depart from its score.
     `features` names the table's own numbers or vectors; with the backbone `none`, no model loads.
@@ -63,14 +64,16 @@ def compare(
     )
     feedback = read_preferences(data, columns, "compare", features)
     require_variation(feedback)
-    config = replace(config, name=str(backbone or default_backbone(feedback)))
+    first, *others = backbone_names(backbone) or [default_backbone(feedback)]
+    config = replace(config, name=first, also=others)
     config.require_something_to_read(feedback)
     about = None if attributes is None else read_attributes(attributes, feedback.annotators, columns)
     from hetrlhf.analysis.candidates import Extras, named_heads
     from hetrlhf.analysis.findings import findings
     from hetrlhf.analysis.report import render_report
-    from hetrlhf.analysis.study import run_study
+    from hetrlhf.analysis.study import expected_seconds, run_study
     from hetrlhf.analysis.words import in_words
+    from hetrlhf.models.bayesian import BayesianHead
     from hetrlhf.runs.folder import save
 
     extras = Extras(named_heads(also), likelihood)
@@ -79,16 +82,22 @@ def compare(
     representation = encoder.represent(feedback, notes.append)
     for note in notes:
         logger.info(note)
+    logger.info(f"Fitting and testing the models takes roughly {in_time(expected_seconds(feedback))}.")
     study = run_study(
         representation, feedback, seed, encoder.text.unknown_share(sampled(feedback.responses)), extras
     )
     results = study.results() | {"data": feedback.source, "backbone": config.name, "seed": seed}
     results |= {"features": list(feedback.features)} if feedback.features else {}
+    results |= {"other_backbones": others} if others else {}
+    if about and isinstance(study.best, BayesianHead) and study.verdict.best == "shared":
+        study = replace(study, best=study.best.with_lookalikes(about.columns))
+    model = _best_model(encoder, study) if about or out is not None else None
+    results |= {"useful_attributes": model.attributes} if about and model else {}
     results |= findings(study, about) | {"notes": notes}
     results = {"verdict": in_words(results)} | results
-    if out is not None:
+    if model and out is not None:
         with atomic(out) as folder:
-            save(_best_model(encoder, study), folder / "best")
+            save(model, folder / "best")
             write_json(folder / "results.json", results)
             (folder / "report.html").write_text(render_report(results, study), encoding="utf-8")
     return results

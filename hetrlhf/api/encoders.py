@@ -2,6 +2,8 @@
 
 import logging
 import re
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hetrlhf.feedback.records import Feedback, Prompt
@@ -34,21 +36,32 @@ def default_backbone(feedback: Feedback) -> str:
     return STRONG_BACKBONE if _characters(feedback) <= _MOST_FOR_STRONG else QUICK_BACKBONE
 
 
+def backbone_names(given: str | Path | Sequence[str | Path] | None) -> list[str]:
+    """One name, or several in a list or with commas between them."""
+    if isinstance(given, Path) or (isinstance(given, str) and Path(given).is_dir()):
+        return [str(given)]
+    names = given.split(",") if isinstance(given, str) else given or ()
+    return [*dict.fromkeys(filter(None, (str(name).strip() for name in names)))]
+
+
 def frozen_backbone(config: BackboneConfig, feedback: Feedback, precision: Precision) -> "Backbone":
     from hetrlhf.models.backbone import open_backbone
     from hetrlhf.runtime.devices import chosen_device, working_on
 
     if config.name != NO_BACKBONE:
-        logger.info(f"Reading the texts with {config.name}.")
+        logger.info(f"Reading the texts with {' and '.join([config.name, *config.also])}.")
     with working_on(chosen_device()):
         backbone = (
             open_backbone(source_config(config, for_reward=True)).fit_columns(feedback).place(precision)
         )
     if config.name != NO_BACKBONE and (seconds := _seconds(backbone, feedback)) > _WORTH_A_WARNING:
-        wait = f"{seconds / 60:,.0f} minutes" if seconds > 100 else f"{round(seconds, -1):.0f} seconds"
         quicker = f" --backbone {QUICK_BACKBONE} is quicker, for English." * (config.name != QUICK_BACKBONE)
-        logger.info(f"That takes roughly {wait}, unless they are in the cache.{quicker}")
+        logger.info(f"That takes roughly {in_time(seconds)}, unless they are in the cache.{quicker}")
     return backbone
+
+
+def in_time(seconds: float) -> str:
+    return f"{seconds / 60:,.0f} minutes" if seconds > 100 else f"{round(seconds, -1):.0f} seconds"
 
 
 def sampled(texts: list[Any]) -> list[Any]:
@@ -61,7 +74,12 @@ def _seconds(backbone: "Backbone", feedback: Feedback) -> float:
 
     if backbone.model.device.type != "cpu":
         return 0
-    weights = sum(weight.numel() for layer in backbone.passes.layers for weight in layer.parameters())
+    weights = sum(
+        weight.numel()
+        for own in (backbone, *backbone.others)
+        for layer in own.passes.layers
+        for weight in layer.parameters()
+    )
     operations = 2 * weights * _characters(feedback) / _CHARACTERS_A_TOKEN
     return operations / (_OPERATIONS_A_SECOND * torch.get_num_threads())
 

@@ -21,7 +21,7 @@ from hetrlhf.errors import InputError
 from hetrlhf.feedback.identity import prompt_keys, record_keys
 from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.rankings import implied_rankings
-from hetrlhf.feedback.ratings import compared
+from hetrlhf.feedback.ratings import compared, on_one_axis
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import SPLIT_NAMES, Feedback
 from hetrlhf.files import require_output_file, write_json
@@ -87,8 +87,14 @@ def _of_reward(
     about = about_run(run)
     axes = about["members"] if about["member_kind"] == "axis" else None
     feedback = read_feedback(data, columns, axes=axes, features=about.get("features"))
-    feedback = on_its_scale(about, feedback) if axes or about.get("rated") else implied_rankings(feedback)
-    require_kind(feedback, ("comparisons", "rankings", "ratings"), "evaluating this run")
+    feedback = (
+        on_its_scale(about, feedback)
+        if axes or about.get("rated")
+        else implied_rankings(on_one_axis(feedback))
+    )
+    require_kind(
+        feedback, ("comparisons", "rankings", "ratings", *["mixed"] * (not axes)), "evaluating this run"
+    )
     require_findable_annotators(about, feedback)
     chosen, feedback = _rows_of(feedback, split)
     if not len(feedback.pairs()):
@@ -100,7 +106,8 @@ def _of_reward(
     unseen = report_reading(model, feedback)
     representation, found = model.backbone.represent(feedback), rows | {"unseen_annotator_rows": unseen}
     # One person's ratings are measured by their order too.
-    for records in (compared(feedback), feedback) if feedback.kind == "ratings" and not axes else (feedback,):
+    measured = [compared(feedback), feedback.singles()] if feedback.rated and not axes else [feedback]
+    for records in measured if model.axes else measured[:1]:
         if len(records):
             metric = metric_for(records)
             measure(metric, model.head, representation, records, model.member_lookup(feedback))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.ratings import on_one_axis
+from hetrlhf.feedback.ratings import main_axis, of_axis, on_axes
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.members import require_exact_ids
 from hetrlhf.runs.manifest import read_manifest
@@ -38,7 +38,11 @@ def about_run(run: Any, expected: Literal["reward", "policy"] | None = "reward")
     return (
         vars(run)
         | {"type": kind}
-        | ({"features": run.features, "rated": run.rated} if kind == "reward" else {})
+        | (
+            {"features": run.features, "rated": run.rated, "attributes": run.attributes}
+            if kind == "reward"
+            else {}
+        )
     )
 
 
@@ -54,17 +58,28 @@ def require_preferences(run: Run, command: str) -> dict[str, Any]:
 
 
 def on_its_scale(about: Mapping[str, Any], feedback: Feedback) -> Feedback:
-    """For a run that learned from ratings: these on its axis, which must have its scale."""
-    if feedback.kind != "ratings" or not (rated := about.get("rated")):
+    """For a run that learned from ratings: these on its axes, which must have its scales."""
+    if not feedback.rated or not (rated := about.get("rated")):
         return feedback
-    feedback = on_one_axis(feedback, rated["axis"])
-    low, high, values = rated["low"], rated["high"], feedback.values[:, 0]
-    if (outside := np.abs(values - (low + high) / 2) > 0.75 * (high - low)).mean() > _MOST_OFF_THE_SCALE:
-        raise InputError(
-            f"{feedback.source}: the run learned ratings from {low:g} to {high:g}, and {outside.sum():,} "
-            f"of these lie far outside that, such as {values[outside][0]:g}; convert them to its scale"
-        )
-    return replace(feedback, axes=[rated["axis"]])
+    scales = [rated, *rated.get("others", ())]
+    names = [own["axis"] for own in scales]
+    if {*names}.isdisjoint(feedback.axes):  # the main axis may go by another name
+        main = main_axis(feedback)
+        feedback = replace(feedback, axes=[names[0] if name == main else name for name in feedback.axes])
+    if unused := [name for name in feedback.axes if name not in names]:
+        feedback = feedback.noting(f"The run did not learn {', '.join(unused)}, which is not used.")
+    source, feedback = feedback.source, on_axes(feedback, names)
+    if not len(feedback):
+        raise InputError(f"{source}: no row has a '{names[0]}'")
+    for axis, own in enumerate(scales):
+        low, high, values = own["low"], own["high"], of_axis(feedback, axis).values[:, 0]
+        outside = np.abs(values - (low + high) / 2) > 0.75 * (high - low)
+        if outside.sum() > _MOST_OFF_THE_SCALE * len(values):
+            raise InputError(
+                f"{source}: the run learned '{own['axis']}' from {low:g} to {high:g}, and {outside.sum():,} "
+                f"of these lie far outside that, such as {values[outside][0]:g}; convert them to its scale"
+            )
+    return feedback
 
 
 def require_findable_annotators(

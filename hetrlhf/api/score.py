@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hetrlhf.api import opening
+from hetrlhf.api.lookalikes import attributes_for, with_strangers
 from hetrlhf.api.opening import Precision, Run
 from hetrlhf.api.profile import Profiles, for_profile, knowing, read_profiles
 from hetrlhf.api.sampling_options import open_policy
@@ -35,6 +37,7 @@ def score(
     alpha: "float | Rule | None" = None,
     interval: float | None = None,
     profile: Profiles = None,
+    attributes: Source | None = None,
     keep: Sequence[str] | str = (),
     columns: Mapping[str, str] | None = None,
     precision: Precision = "auto",
@@ -49,8 +52,9 @@ def score(
     annotator. With `interval`, a confidence level, each reward gains its limits: `reward_interval`, or
     `chosen_` and `rejected_interval`.
 
-    `profile` adds people to the run, and `keep` names columns of `data` to copy beside the rewards. The
-    result is a list of rows or, for a DataFrame, a DataFrame with the same index.
+    `profile` adds people to the run. `attributes`, a table like `compare`'s, starts those whom it does not
+    know near people like them. `keep` names columns of `data` to copy beside the rewards. The result
+    is a list of rows or, for a DataFrame, a DataFrame with the same index.
     """
     require_output_file(out, data)
     opening.check_alpha_and_level(alpha, interval)
@@ -60,21 +64,29 @@ def score(
     data, people = list(data) if isinstance(data, Iterator) else data, read_profiles(profile)
     feedback = read_feedback(data, columns, features=about.get("features"), responses_only=True)
     feedback, kept = for_profile(feedback, people), own_columns(data, keep, len(feedback))
-    require_kind(feedback, ("comparisons", "demonstrations"), "score")
+    require_kind(feedback, ("comparisons", "demonstrations", "mixed"), "score")
     if alpha is None:
         opening.require_findable_annotators(about, feedback)
+    described = attributes_for(about, attributes, feedback, columns)
     run = knowing(run, people, precision) if people else run
     if about["type"] == "policy":
-        fields = _implicit_fields(open_policy(run, precision), feedback)  # type: ignore[arg-type]
+        fields_of = partial(_implicit_fields, open_policy(run, precision))  # type: ignore[arg-type]
     else:
         personal = np.full(len(feedback), alpha is None)  # an aggregate uses no row's annotator
         feedback = replace(feedback, annotator=np.where(personal, feedback.annotator, ANONYMOUS))
-        opening.report_reading(model := opening.open_run(run, precision), feedback.select(personal))
-        fields = _fields(model, feedback, alpha, interval)
-    if taken := kept.keys() & fields.keys():
-        raise InputError(f"keep: '{min(taken)}' is also the name of a result; rename that column")
-    fields = kept | fields
-    rows = [dict(zip(fields, row, strict=True)) for row in zip(*fields.values(), strict=True)]
+        model = opening.open_run(run, precision)
+        if described and alpha is None:
+            model = with_strangers(model, feedback.annotators, described)
+        opening.report_reading(model, feedback.select(personal))
+        fields_of = partial(_fields, model, alpha=alpha, level=interval)
+    rows = [{name: own[at] for name, own in kept.items()} for at in range(len(feedback))]
+    for part in feedback.by_kind():
+        places = part.rows[:, 0].tolist() if feedback.kind == "mixed" else range(len(rows))
+        for name, values in fields_of(part.compact() if feedback.kind == "mixed" else part).items():
+            if name in kept:
+                raise InputError(f"keep: '{name}' is also the name of a result; rename that column")
+            for at, value in zip(places, values, strict=True):
+                rows[at][name] = value
     if out is not None:
         write_json_lines(out, rows)
     if hasattr(data, "notna"):

@@ -6,7 +6,7 @@ import numpy as np
 
 from hetrlhf.errors import InputError
 from hetrlhf.feedback.io.sources import Source
-from hetrlhf.feedback.ratings import on_one_axis
+from hetrlhf.feedback.ratings import on_all_axes
 from hetrlhf.feedback.read import read_feedback, require_kind
 from hetrlhf.feedback.records import PADDING, TEST, Feedback
 
@@ -19,15 +19,17 @@ def read_preferences(
 ) -> Feedback:
     """Comparisons, rankings or ratings, less test rows and records that say nothing; its notes count both.
 
-    Of several rated axes, the main one is read.
+    Of several rated axes, the main one comes first.
     """
     feedback = read_feedback(data, columns, features=features)
-    require_kind(feedback, ("comparisons", "rankings", "ratings"), purpose)
+    require_kind(feedback, ("comparisons", "rankings", "ratings", "mixed"), purpose)
     feedback = without(feedback, feedback.split == TEST, "are test rows, which never train")
     if feedback.kind == "ratings":
-        return on_one_axis(feedback)
+        return on_all_axes(feedback)
     alike = ((feedback.items == feedback.items[:, :1]) | (feedback.items == PADDING)).all(axis=1)
-    return without(feedback, alike, "do not have two different responses")
+    if feedback.kind == "mixed":
+        alike &= feedback.items[:, 1] != PADDING
+    return on_all_axes(without(feedback, alike, "do not have two different responses"))
 
 
 def without(feedback: Feedback, unusable: np.ndarray, reason: str) -> Feedback:

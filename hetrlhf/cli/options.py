@@ -86,3 +86,11 @@ def _pairs(written: str) -> dict[str, str]:
     """A comma inside a value, as in a quoted prompt, is followed by no name and equals sign."""
     pairs = (pair.split("=", 1) for pair in re.split(r",(?=\s*[\w -]+=)", written))
     return {name.strip(): value for name, value in pairs}
+
+
+def add_attributes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--attributes",
+        metavar="TABLE",
+        help="a row for each annotator: newcomers start near people like them",
+    )

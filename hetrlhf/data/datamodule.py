@@ -115,7 +115,7 @@ class FeedbackDataModule(LightningDataModule):
                 if (repeated := repeating_training(feedback, split)).sum() < (feedback.split == split).sum():
                     reason = f"they are {SPLIT_NAMES[split]} rows that repeat a training record"
                     feedback = leave_out(feedback, repeated, reason)
-            if feedback.kind == "ratings":
+            if feedback.rated:
                 feedback = leave_out(feedback, np.isnan(feedback.values).all(axis=1), "they rate no axis")
             self._splits[responses_only] = feedback
         return self._splits[responses_only]

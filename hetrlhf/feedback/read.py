@@ -12,6 +12,7 @@ from hetrlhf.feedback.io.bad_rows import Tolerance
 from hetrlhf.feedback.io.features import Features
 from hetrlhf.feedback.io.sources import Source, read_source, source_name
 from hetrlhf.feedback.io.tables import BadRows, Table, column_name
+from hetrlhf.feedback.mixed import by_layout
 from hetrlhf.feedback.records import (
     ANONYMOUS,
     Feedback,
@@ -52,7 +53,13 @@ def read_feedback(
     tolerance = Tolerance(not responses_only if skip_bad_rows is None else skip_bad_rows)
     with tqdm(desc="Reading", unit=" rows", delay=2, leave=False, disable=None) as progress:
         for table in read_source(source):
-            _add_good_rows(rows, table, columns or {}, tolerance)
+            tolerance.rows += len(table)
+            if table.broken:
+                tolerance.rows += len(table.broken.causes)
+                tolerance.add(table.broken)
+            rows.chunk += 1
+            for part in by_layout(table, columns or {}):
+                _add_good_rows(rows, *part, tolerance)
             progress.update(len(table))
     tolerance.require_rare()
     feedback = rows.feedback(source_name(source))
@@ -84,10 +91,6 @@ def _look_alikes(texts: Iterable[Prompt]) -> str | None:
 
 
 def _add_good_rows(rows: Rows, table: Table, columns: Mapping[str, str], tolerance: Tolerance) -> None:
-    tolerance.rows += len(table)
-    if table.broken:
-        tolerance.rows += len(table.broken.causes)
-        tolerance.add(table.broken)
     while True:
         try:
             wanted = {*rows.axes, *rows.features.spellings()}
@@ -118,7 +121,9 @@ def require_kind(feedback: Feedback, kinds: Sequence[Kind], purpose: str) -> Non
         "opinions": "opinions (response, probability)",
         "demonstrations": "responses (response)",
         "prompts": "prompts",
+        "mixed": "a mix of those",
     }
     if feedback.kind not in kinds:
         wanted = " or ".join(needs[kind] for kind in kinds)
-        raise InputError(f"{feedback.source}: {purpose} needs {wanted}, but the table holds {feedback.kind}")
+        held = " and ".join(own.kind for own in feedback.by_kind())
+        raise InputError(f"{feedback.source}: {purpose} needs {wanted}, but the table holds {held}")

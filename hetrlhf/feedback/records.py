@@ -8,18 +8,19 @@ import numpy as np
 
 from hetrlhf.feedback.messages import Message, Prompt, Structured, as_messages
 
-Kind = Literal["comparisons", "rankings", "ratings", "opinions", "demonstrations", "prompts"]
+Kind = Literal["comparisons", "rankings", "ratings", "opinions", "demonstrations", "prompts", "mixed"]
 
 UNSPLIT, TRAIN, VALIDATION, TEST = -1, 0, 1, 2
 SPLIT_NAMES = {TRAIN: "train", VALIDATION: "validation", TEST: "test"}
 ANONYMOUS = -1
 PADDING = -1
+_BY_RECORD = ("prompt", "annotator", "items", "values", "split", "rows", "sided", "liked")
 _PARTNERS = 8  # of a ranked response, on each side of it; up to 17 responses, that is every pair
 
 
 @dataclass(frozen=True)
 class Feedback:
-    """A table of one kind of feedback.
+    """A table of feedback.
 
     An *item* is a distinct (prompt, response). A *record* is one annotator's judgment of items of one
     prompt. A *prompt group* is a prompt with its items and its records.
@@ -32,6 +33,7 @@ class Feedback:
     | opinions | the items, in the rows' order | the `probability` column as written |
     | demonstrations | one | none |
     | prompts | none | none |
+    | mixed | a comparison's two, or else one | a rating per axis, and last a comparison's share of the win |
     """
 
     kind: Kind
@@ -71,12 +73,47 @@ class Feedback:
 
     def select(self, records: np.ndarray) -> Self:
         """Keep some records (a mask or indices). Texts and annotators keep their numbers."""
-        columns = ("prompt", "annotator", "items", "values", "split", "rows", "sided", "liked")
-        present = {name: column for name in columns if (column := getattr(self, name)) is not None}
+        present = {name: column for name in _BY_RECORD if (column := getattr(self, name)) is not None}
         return replace(self, **{name: column[records] for name, column in present.items()})
 
     def part(self, split: int) -> Self:
         return self.select(self.split == split)
+
+    @property
+    def rated(self) -> bool:
+        return bool(self.axes) or self.kind == "ratings"
+
+    def by_kind(self) -> list[Self]:
+        """A mixed table's `comparisons` and `singles`, where it has any; any other table as it is."""
+        return [*filter(len, (self.comparisons(), self.singles()))] if self.kind == "mixed" else [self]
+
+    def comparisons(self) -> Self:
+        """The records of two items or more, as `pairs`. Texts and annotators keep their numbers."""
+        if not self.rated and self.kind != "mixed":
+            return self.pairs()
+        own = self.select((self.items[:, 1:] != PADDING).any(axis=1))
+        sides = {name: getattr(own, name)[:, [0, -1]] for name in ("items", "rows")}
+        return replace(own, kind="comparisons", values=own.values[:, -1:], axes=[], **sides)
+
+    def singles(self) -> Self:
+        """A mixed table's ratings or, in reading responses only, its lone responses."""
+        if self.kind != "mixed":
+            return self
+        own = self.select(self.items[:, 1] == PADDING)
+        columns: dict[str, Any] = {
+            "items": own.items[:, :1],
+            "rows": own.rows[:, :1],
+            "values": own.values[:, :-1],
+        }
+        return replace(own, kind="ratings" if self.axes else "demonstrations", **columns)
+
+    def joined(self, *later: Self) -> Self:
+        """These records and then others of the same shape, texts and annotators."""
+        names = [name for name in _BY_RECORD if getattr(self, name) is not None]
+        columns: dict[str, Any] = {
+            name: np.concatenate([getattr(own, name) for own in (self, *later)]) for name in names
+        }
+        return replace(self, **columns)
 
     def mentioned_items(self) -> np.ndarray:
         """The distinct items of these records, ascending: the order in which `compact` keeps them."""

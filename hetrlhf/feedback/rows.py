@@ -13,9 +13,11 @@ from hetrlhf.feedback.io.features import Features
 from hetrlhf.feedback.io.names import A_OR_B, RESPONSES
 from hetrlhf.feedback.io.tables import Coded, Table, missing_column
 from hetrlhf.feedback.messages import Prompt
+from hetrlhf.feedback.mixed import mixed
 from hetrlhf.feedback.rankings import grouped
 from hetrlhf.feedback.records import (
     ANONYMOUS,
+    PADDING,
     TEST,
     TRAIN,
     UNSPLIT,
@@ -33,6 +35,8 @@ _SPLIT = cells.one_of(
     "train, validation or test",
 )
 _RECORD_ARRAYS = ("prompt", "items", "annotator", "split", "sided")
+_OUTCOME = "__outcome"
+_MIXABLE = {"comparisons", "rankings", "demonstrations", "mixed"}
 _VALUE_COLUMN = {"rankings": "rank", "opinions": "probability"}
 
 
@@ -55,6 +59,9 @@ class Rows:
         self.files: dict[str, int] = defaultdict(count().__next__)
         self.conversations: dict[Any, int] = defaultdict(count().__next__)
         self.unordered = False
+        self.chunk = 0
+        """Counts the source's chunks, each of which may be added in parts."""
+        self.kinds: list[tuple[Kind, int]] = []  # of each part, with its chunk
 
     def add(self, table: Table) -> None:
         """Nothing is kept of a table that has bad rows, so that it can be added again without them."""
@@ -75,7 +82,7 @@ class Rows:
                 table, columns={name: c for name, c in table.columns.items() if name not in taken}
             )
             kind, sides = layouts.layout_of(table, self.responses_only)
-        if self.kind not in (None, kind):
+        if self.kind not in (None, kind) and not {self.kind, kind} <= _MIXABLE:
             raise table.error(
                 0, f"these rows hold {kind}, but those of {self.places[0].name} hold {self.kind}"
             )
@@ -91,7 +98,9 @@ class Rows:
         arrays = {"split": _optional(table, "split", _SPLIT, UNSPLIT).array().astype(np.int8)}
         arrays |= self._threads(table, sides)
 
-        self.kind, self.unordered = kind, kind == "rankings" and layouts.is_choice_of_one(table)
+        self.kind = kind if self.kind in (None, kind) else "mixed"
+        self.kinds.append((kind, self.chunk))
+        self.unordered |= kind == "rankings" and layouts.is_choice_of_one(table)
         self.notes |= dict.fromkeys([*table.notes, *notes])
         if kind == "demonstrations":
             self.unread |= table.columns.keys() & _VALUE_COLUMN.values()
@@ -142,13 +151,13 @@ class Rows:
 
     def _values(self, table: Table, kind: Kind, response_columns: tuple[str, ...]) -> dict[str, np.ndarray]:
         if response_columns == A_OR_B:
-            return {"win": table.columns.get("choice", Coded.constant(0.5, len(table))).array(float)}
+            return {_OUTCOME: table.columns.get("choice", Coded.constant(0.5, len(table))).array(float)}
         if kind == "comparisons":
-            return {"win": np.ones(len(table))}
+            return {_OUTCOME: np.ones(len(table))}
         if kind == "rankings" and layouts.is_choice_of_one(table):
-            return {"value": np.where(table.columns["__picked"] == 1, 1.0, 2.0)}
+            return {_OUTCOME: np.where(table.columns["__picked"] == 1, 1.0, 2.0)}
         if kind in _VALUE_COLUMN:
-            return {"value": cells.numbers(table, _VALUE_COLUMN[kind], required=True)}
+            return {_OUTCOME: cells.numbers(table, _VALUE_COLUMN[kind], required=True)}
         if kind == "prompts":
             return {}
         if self.responses_only:
@@ -166,11 +175,16 @@ class Rows:
             raise InputError(". ".join([f"{source} is empty: it has no rows", *notes[-1:]]))
         arrays: dict[str, Any] = {name: self._joined(name) for name in _RECORD_ARRAYS}
         names = list(dict.fromkeys(name for chunk in self.values for name in chunk))
-        values = np.full((len(arrays["prompt"]), len(names)), np.nan)
+        if self.kind == "mixed":  # the axes, and then one column for wins and ranks
+            names = [name for name in names if name != _OUTCOME and not self.responses_only]
+            self._require_ratings()
+        outcome = self.kind == "mixed"
+        values = np.full((len(arrays["prompt"]), len(names) + outcome), np.nan)
         start = 0
         for place, chunk in zip(self.places, self.values, strict=True):
             for name, column in chunk.items():
-                values[start : start + len(place), names.index(name)] = column
+                if name in names or name == _OUTCOME:
+                    values[start : start + len(place), [*names, _OUTCOME].index(name)] = column
             start += len(place)
         if self.responses_only and self.kind == "demonstrations" and names:
             least = list(map(_least_liked, values.T))
@@ -192,7 +206,7 @@ class Rows:
             annotators=[name for name in self.annotators if name is not None],
             values=values,
             rows=np.broadcast_to(np.arange(len(values))[:, None], arrays["items"].shape),
-            axes=names if rated else [],
+            axes=names if rated or outcome else [],
             unread=tuple(sorted(self.unread)),
             spare=self.spare,
             unordered=self.unordered,
@@ -204,14 +218,41 @@ class Rows:
     def gathered(self, rows: Feedback) -> Feedback:
         """With each turn's history, and one record for each ranking or opinion."""
         conversation = self._joined("conversation")
+        if rows.kind == "mixed":
+            return self._mixed(rows, conversation)
         if (turn := self._joined("turn")).any():
             # Rows outside any conversation are each one of their own.
             own = np.where(conversation > 0, conversation, -2 - np.arange(len(rows)))
             rows = with_history(rows, own, turn, self._joined("picked"))
         return grouped(rows, conversation, self._error) if rows.kind in _VALUE_COLUMN else rows
 
+    def _mixed(self, rows: Feedback, conversation: np.ndarray) -> Feedback:
+        """Rankings among other kinds count as the comparisons that they imply."""
+        if (turns := self._joined("turn")).any():
+            raise self._error(
+                int(turns.argmax()), "a table that numbers its turns cannot mix kinds of feedback"
+            )
+        kinds, chunks = (np.repeat(own, list(map(len, self.places))) for own in zip(*self.kinds, strict=True))
+        place = np.lexsort((np.concatenate([own.numbers for own in self.places]), chunks)).argsort()
+        rows = replace(rows, rows=np.where(rows.items == PADDING, PADDING, place[:, None]))
+        pairs = replace(rows.comparisons(), unordered=False)
+        if len(ranked := np.flatnonzero(kinds == "rankings")):
+            own = rows.select(ranked)
+            own = replace(own, kind="rankings", items=own.items[:, :1], values=own.values[:, -1:], axes=[])
+            pairs = pairs.joined(grouped(own, conversation[ranked], self._error).pairs())
+        singles = replace(rows.select(kinds == "demonstrations"), unordered=False).singles()
+        return mixed(pairs, singles)
+
+    def _require_ratings(self) -> None:
+        for (kind, _), place, values in zip(self.kinds, self.places, self.values, strict=True):
+            if kind == "demonstrations" and not (values or self.responses_only):
+                raise place.error(0, "this response has no rating or rank, and other rows hold preferences")
+
     def _joined(self, name: str) -> np.ndarray:
-        return np.concatenate(self.arrays[name])
+        parts = self.arrays[name]
+        if name == "items" and self.kind == "mixed":
+            parts = [np.pad(own, ((0, 0), (0, 2 - own.shape[1])), constant_values=PADDING) for own in parts]
+        return np.concatenate(parts)
 
     def _error(self, row: int, cause: str) -> InputError:
         for place in self.places:

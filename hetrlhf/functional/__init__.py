@@ -13,6 +13,7 @@ from hetrlhf.functional.likelihoods import (
     comparison_loss,
     log_win_probability,
     opinion_loss,
+    ordinal_loss,
     ranking_loss,
     rating_loss,
 )
@@ -33,6 +34,7 @@ __all__ = [
     "log_divergence",
     "log_win_probability",
     "opinion_loss",
+    "ordinal_loss",
     "pool_opinions",
     "pool_rewards",
     "ranking_loss",

@@ -27,6 +27,31 @@ def comparison_loss(
     return -win * log_chance(margin) - (1 - win) * log_chance(-margin)
 
 
+def comparison_derivatives(margin: Tensor, win: Tensor) -> tuple[Tensor, Tensor]:
+    """The first and second of the logistic `comparison_loss` in the margin: [...] each."""
+    chance = margin.sigmoid()
+    return chance - win, chance * (1 - chance)
+
+
+def ordinal_loss(margin: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    """-log(sigmoid(margin - lower) - sigmoid(margin - upper)) (McCullagh 1980): [...] each.
+
+    The margin plus logistic noise lay between the two cut points. It so beat one, and lost to the other.
+    """
+    won = log_win_probability(margin - lower) + log_win_probability(upper - margin)
+    return -won - (-(lower - upper).expm1()).log()
+
+
+def choice_derivatives(margin: Tensor, choice: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the `ranking_loss` of picking one response: its slope in each margin, and a bound on its curvature.
+
+    `margin` [n] is the picked response's score less a rival's, and `choice` [n], below n, numbers the picks.
+    """
+    odds = (-margin).clamp(max=80).exp()
+    chance = odds / torch.ones_like(odds).index_add_(0, choice, odds)[choice]
+    return -chance, chance.clamp(max=0.25)
+
+
 def flattening(variance: Tensor) -> Tensor:
     """E sigmoid(x) is about sigmoid(mean * this) for a normal x (MacKay 1992): [...] -> [...]."""
     return (1 + variance * torch.pi / 8).rsqrt()

@@ -20,10 +20,10 @@ from hetrlhf.errors import InputError
 from hetrlhf.feedback.identity import Keys
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.models.columns import Columns
-from hetrlhf.models.config import NO_BACKBONE, BackboneConfig
+from hetrlhf.models.config import DEPTHS, NO_BACKBONE, BackboneConfig
 from hetrlhf.models.overlap import word_overlap
 from hetrlhf.models.reading import settled, text_encoder
-from hetrlhf.models.representation import EXISTING, Parts, Representation
+from hetrlhf.models.representation import EXISTING, Parts, Representation, side_by_side
 from hetrlhf.runtime import pretrained, verify
 from hetrlhf.runtime.cache import StateCache
 from hetrlhf.runtime.classifier import Classifier
@@ -36,6 +36,8 @@ from hetrlhf.runtime.tokens import ApartEncoder, NoEncoder, Tokens, truncated_re
 __all__ = ["Backbone", "BackboneConfig", "describe", "fastest_dtype", "open_backbone"]
 
 logger = logging.getLogger(__name__)
+
+OTHER_FOLDER = "also-{}"
 
 
 def describe(feedback: Feedback, features: Tensor, prompt: Tensor | None = None) -> Representation:
@@ -74,6 +76,8 @@ class Backbone(PackedModel):
     columns: Columns | None = None
     lower: tuple[int, ...] = ()
     """The layers under the top that are read too."""
+    others: list["Backbone"]
+    """Further backbones. They are no submodules, so they are never trained, sharded or checkpointed."""
 
     def __init__(self, config: BackboneConfig) -> None:
         whole, tokenizer = pretrained.load_pretrained(
@@ -97,6 +101,19 @@ class Backbone(PackedModel):
         self.width = self.parts.width
         self._arrange(causal, thinned=self._poolings == ["last"])
         self.lower = _readable_layers(self.passes, config.depths or 1)
+        shared = {name: getattr(config, name) for name in ("max_length", "cache_gb", "trust_remote_code")}
+        frozen = BackboneConfig(frozen=1, keep_head=False, depths=config.depths or DEPTHS, **shared)
+        self.others = [Backbone(replace(frozen, name=name)).place("fp32") for name in config.also]
+
+    def place(self, precision: Precision | None, device: str | None = None) -> Self:
+        for other in self.others:
+            other.place(precision, device)
+        return super().place(precision, device)
+
+    def skip_caches(self) -> None:
+        super().skip_caches()
+        for other in self.others:
+            other.skip_caches()
 
     def fit_columns(self, training: Feedback) -> Self:
         """Read the features that `training` has, from here on. Its items set their scales."""
@@ -127,6 +144,8 @@ class Backbone(PackedModel):
     def save(self, folder: Path) -> None:
         with self.classifier.on(self.model) if self.classifier else nullcontext(self.model) as model:
             pretrained.save_pretrained(model, self.text.tokenizer, folder)
+        for at, other in enumerate(self.others):
+            other.save(folder / OTHER_FOLDER.format(at))
 
     def forward(self, items: Sequence[Tokens], progress: bool = False) -> Tensor:
         """Each item's features, up to the table's columns: [items, encoded] float32."""
@@ -169,7 +188,11 @@ class Backbone(PackedModel):
     def described(self, feedback: Feedback, encoded: Tensor, prompt: Tensor | None = None) -> Representation:
         """`describe`, with the table's columns after what `forward` gave for the items [items, encoded]."""
         features = torch.cat([encoded, self.columns(feedback)], dim=1) if self.columns else encoded
-        return replace(describe(feedback, features, prompt), parts=self.parts)
+        with torch.no_grad():
+            read = [own.encoded(own.text.encode(feedback), progress=True) for own in self.others]
+        layers = [own.cpu() for top, lower in read for own in (top[:, None], lower) if own is not None]
+        others = side_by_side(layers) if layers else None
+        return replace(describe(feedback, features, prompt), parts=self.parts, others=others)
 
     @torch.no_grad()
     def represent(self, feedback: Feedback, report: Callable[[str], None] = logger.warning) -> Representation:
@@ -221,7 +244,7 @@ class NoBackbone(Backbone):
         nn.Module.__init__(self)
         self.config = replace(config, read_prompt=False, keep_head=False)
         self.text, self.shortcuts, self.revision = NoEncoder(), Shortcuts(), None
-        self.parts, self.width = Parts(0), 0
+        self.parts, self.width, self.others = Parts(0), 0, []
         self.register_buffer("_nothing", torch.zeros(1, 0), persistent=False)  # it follows the head's device
 
     @property

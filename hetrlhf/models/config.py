@@ -1,6 +1,6 @@
 """The backbone's settings, apart from the backbone so that reading them loads no model library."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from hetrlhf.errors import InputError
@@ -28,6 +28,7 @@ class BackboneConfig(RuntimeConfig):
             template.
         depths: how many evenly spaced layers a fully frozen backbone is read at, the top included. Only the
             Bayesian head reads the lower ones; by default it gets 3.
+        also: further models, which stay frozen, and which the Bayesian head reads beside this one.
     """
 
     as_format_1: ClassVar[bool] = False
@@ -38,11 +39,14 @@ class BackboneConfig(RuntimeConfig):
     keep_head: bool = True
     as_chat: bool | None = None
     depths: int | None = None
+    also: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if str(self.name).lower() == NO_BACKBONE:
             self.name, self.frozen = NO_BACKBONE, 1
         super().__post_init__()
+        if self.also and NO_BACKBONE in (self.name, *map(str.lower, self.also)):
+            raise InputError("none cannot be one of several backbones")
         if self.read_prompt == "apart" and self.frozen < 1:
             raise InputError("backbone.read_prompt can be apart only if backbone.frozen is 1")
         if self.depths not in (None, 1) and (self.frozen < 1 or self.depths < 1):

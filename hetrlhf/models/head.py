@@ -71,10 +71,9 @@ class Head(RatingHead):
     def loss(self, representation: Representation, feedback: Feedback, member: Tensor) -> Tensor:
         """Of records whose items index `representation`, each by its `member`: [records] -> [records]."""
         scores = self(representation, torch.from_numpy(feedback.items).to(member.device), member[:, None])
-        values = torch.from_numpy(feedback.values)
-        if self.raters and feedback.kind == "ratings":
-            return self.raters.loss(self.likelihood, scores[:, 0], values[:, 0].to(scores.device), member)
-        return self.likelihood(feedback.kind, scores, values.to(scores))
+        if self.raters and feedback.rated:
+            return self.rating_losses(scores, feedback, member)
+        return self.likelihood(feedback.kind, scores, torch.from_numpy(feedback.values).to(scores))
 
     def observe(self, representation: Representation, feedback: Feedback, member: Tensor) -> None:
         """Called before trained parameters are used. A head that infers weights from labels does so here."""

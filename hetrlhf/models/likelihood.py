@@ -40,8 +40,7 @@ class Likelihood(Storable):
     def derivatives(self, margin: Tensor, win: Tensor) -> tuple[Tensor, Tensor]:
         """The first and second of `comparison_loss` in the margin, the second at least 0: [...] each."""
         if self.logistic:
-            chance = margin.sigmoid()
-            return chance - win, chance * (1 - chance)
+            return likelihoods.comparison_derivatives(margin, win)
         first, second = score_derivatives(
             lambda own: self.comparison_loss(own[..., 0], win.clone()), margin[..., None]
         )

@@ -1,6 +1,6 @@
 """Newton's method for every member's weights at once, where margins are linear in them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -81,21 +81,27 @@ class MemberLikelihoods:
         return gradient, hessian
 
     @torch.no_grad()
-    def mode(self, mean: Tensor, precision: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
+    def mode(
+        self, mean: Tensor, precision: Tensor, start: Tensor, others: Sequence["MemberLikelihoods"] = ()
+    ) -> tuple[Tensor, Tensor]:
         """The posterior's mode [members, k] under a Gaussian prior, and the loss's Hessian [members, k, k].
 
-        The prior's `mean` is [k], and its `precision` [k, k] or [members, k, k].
+        The prior's `mean` is [k] or [members, k], and its `precision` [k, k] or [members, k, k]. The losses
+        of `others` are added.
         """
 
         def prior_gradient(weights: Tensor) -> Tensor:
             return ((weights - mean)[:, None] @ precision)[:, 0]
 
         def objective(weights: Tensor) -> Tensor:
-            return self.loss(weights) + (prior_gradient(weights) * (weights - mean)).sum(-1) / 2
+            penalty = (prior_gradient(weights) * (weights - mean)).sum(-1) / 2
+            return sum((own.loss(weights) for own in (self, *others)), penalty)
 
         weights = start.expand(self.members, -1)
         for _ in range(_NEWTON_STEPS):
             gradient, hessian = self.derivatives(weights)
+            for own in others:
+                gradient, hessian = map(torch.add, (gradient, hessian), own.derivatives(weights))
             gradient += prior_gradient(weights)
             step = torch.linalg.solve(hessian + precision, gradient)
             if (step * gradient).sum(-1).max() < _SETTLED:

@@ -23,6 +23,7 @@ class Pairs:
     member: Tensor  # [pairs]; anonymous pairs have the number after the last member's
     weight: Tensor  # [pairs], at most 1
     viewer: Tensor | None = None  # [pairs], the annotator who saw the first item on the left, or -1
+    choice: Tensor | None = None  # [pairs], equal for those that set one picked response against its rivals
 
     @classmethod
     def of(cls, feedback: Feedback, member: Tensor | None = None, members: int = 0) -> Self:
@@ -47,12 +48,19 @@ class Pairs:
         once = 1 / np.bincount(asked)[asked]
         uses = np.bincount(judged.ravel(), once.repeat(2))
         weight = (_SHARED_WEIGHT / uses[judged]).mean(axis=1).clip(max=1) * once
+        choice = None
+        if feedback.unordered:
+            side = (feedback.values < 0.5).astype(int)
+            row, item = (np.take_along_axis(own, side, 1)[:, 0] for own in (feedback.rows, feedback.items))
+            choice = first_alike(row * len(feedback.responses) + item)
+            weight = np.bincount(choice, weight)[choice] / np.bincount(choice)[choice]
         return cls(
             torch.from_numpy(feedback.items),
             torch.from_numpy(feedback.values[:, 0]).float(),
             torch.from_numpy(lookup[person]),
             torch.from_numpy(weight).float(),
             torch.from_numpy(np.where(sided, person, -1)) if (sided := shown_sides(feedback)).any() else None,
+            None if choice is None else torch.from_numpy(choice),
         )
 
     def __len__(self) -> int:

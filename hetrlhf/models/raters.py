@@ -1,22 +1,27 @@
 """From a reward to the rating that each person gives for it.
 
-    expected rating = low + (high - low) * sigmoid(offset_i + reward_i / unit)
+    margin = offset_i + reward_i / unit
 
-A rating is a share of its range, and meets a graded comparison's loss, over its rater's dispersion. That is
-Bernoulli's likelihood for a vote, and otherwise the fractional logit (Papke and Wooldridge 1996).
+On an ordered scale of a few levels, the margin plus the rater's own logistic noise falls between two cut
+points (McCullagh 1980). Any other rating is a share of its range, with a mean of sigmoid(margin), and meets a
+graded comparison's loss over its rater's dispersion. That is Bernoulli's likelihood for a vote, and otherwise
+the fractional logit (Papke and Wooldridge 1996).
 """
 
-from typing import Self
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hetrlhf.feedback.identity import first_alike, text_numbers
+from hetrlhf.feedback.ratings import of_axis
 from hetrlhf.feedback.records import ANONYMOUS, Feedback
-from hetrlhf.functional.likelihoods import flattening
+from hetrlhf.functional.likelihoods import comparison_derivatives, comparison_loss, flattening, ordinal_loss
 from hetrlhf.models.columns import fences
-from hetrlhf.models.likelihood import Likelihood
+from hetrlhf.models.cut_points import bounds, improved
 from hetrlhf.models.pairs import Pairs
 from hetrlhf.models.storable import Storable
 
@@ -26,11 +31,27 @@ _PRIOR_SPREAD = 0.05  # the offsets' variance before any is seen, over that of a
 _ROUNDS, _LONGEST_STEP = 12, 2.0
 # For normal noise, two ratings that differ by one deviation of it have log odds of 2 / sqrt(pi).
 _LOG_ODDS_A_DEVIATION = 1.13
+_ORDERED_SHARPNESS = 0.85  # between 2 / 3 on a fine scale and 1 on a coarse one
 _MOST_TIES = 0.8
+_MOST_LEVELS, _RATINGS_A_LEVEL = 11, 10
+_BY_MEMBER = ("offsets", "doubts", "dispersions")
+
+
+class Wins(NamedTuple):
+    """Ratings as weighted comparisons of `gain * margin` with `bar`, which have the same loss in the margin.
+
+    A level is a win against the cut point below it, and a loss against the one above. Each is [wins].
+    """
+
+    record: Tensor
+    win: Tensor
+    weight: Tensor
+    gain: Tensor
+    bar: Tensor
 
 
 class Raters(Storable):
-    """Each tensor has a row for each member, and a last one for anyone else.
+    """Each tensor but the last three has a row for each member, and a last one for anyone else.
 
     Args:
         axis: the name of the column that was rated.
@@ -42,41 +63,64 @@ class Raters(Storable):
     kind = "raters"
     offsets: Tensor
     doubts: Tensor  # the offsets' variances; the last is their spread in the population
-    dispersions: Tensor  # the variance of a share, over that of a vote with the same mean
+    dispersions: Tensor  # the noise's variance, over a vote's of the same mean or a standard logistic one's
     sharpness: Tensor  # [], the `unit` at a dispersion of 1
+    levels: Tensor  # [levels], as shares of the range; empty unless the scale is an ordered one
+    cuts: Tensor  # [levels - 1]
 
     def __init__(self, axis: str, low: float, high: float, votes: bool) -> None:
         super().__init__()
         self.axis, self.low, self.high, self.votes = axis, low, high, votes
         for name in Raters.__annotations__:
-            self.register_buffer(name, torch.ones(() if name == "sharpness" else 1))
+            self.register_buffer(name, torch.ones(() if name == "sharpness" else int(name in _BY_MEMBER)))
 
     @classmethod
-    def of(cls, ratings: Feedback, likelihood: Likelihood) -> Self:
-        """From the ratings alone, with a member for each annotator."""
+    def of(cls, ratings: Feedback, axis: int = 0) -> Self:
+        """From the ratings on one axis alone, with a member for each annotator."""
+        ratings = of_axis(ratings, axis)
         values = ratings.values[:, 0].clip(*fences(ratings.values[:, 0]))
         levels, counts = np.unique(values, return_counts=True)
         raters = cls(ratings.axes[0], float(levels[0]), float(levels[-1]), len(levels) <= 2)
         raters.dispersions = torch.ones(len(ratings.annotators) + 1)
+        if ordered := 2 < len(levels) <= min(_MOST_LEVELS, len(values) / _RATINGS_A_LEVEL):
+            raters.levels, raters.sharpness = (
+                raters.shares(torch.tensor(levels)),
+                torch.tensor(_ORDERED_SHARPNESS),
+            )
+            raters.cuts = torch.tensor(counts.cumsum()[:-1] / counts.sum()).logit().float()
         records = raters.records(ratings)
-        raters = raters.fitted(torch.zeros(len(records)), records, likelihood, noise=True)
-        if not raters.votes:
-            stiffness = likelihood.derivatives(raters.offsets[records.member], records.win)[1].mean()
+        raters = raters.fitted(torch.zeros(len(records)), records, noise=True)
+        if not (raters.votes or ordered):
+            stiffness = comparison_derivatives(raters.offsets[records.member], records.win)[1].mean()
             ties = min(float(np.square(counts / counts.sum()).sum()), _MOST_TIES)
             raters.sharpness = _LOG_ODDS_A_DEVIATION * stiffness.sqrt() / (1 - ties)
         return raters
+
+    @property
+    def ordered(self) -> bool:
+        return bool(len(self.cuts))
 
     @property
     def unit(self) -> float:
         """It makes a difference of rewards about the log odds that a typical rater rates one text higher."""
         return float(self.sharpness / self.dispersions[-1].sqrt())
 
+    @property
+    def axes(self) -> list[Self]:
+        """These, for the axis that the reward is about, and then those of any other."""
+        return [self, *self.children()]  # type: ignore[list-item]
+
+    def beside(self, others: list[Self]) -> Self:
+        """With these as its other axes."""
+        return self.replaced(**{f"axis_{at}": own for at, own in enumerate(others, 1)})
+
     def shares(self, values: Tensor) -> Tensor:
         """Of the range: [...] -> [...] float32."""
         return ((values - self.low) / (self.high - self.low or 1)).clamp(0, 1).float()
 
-    def records(self, ratings: Feedback) -> Pairs:
-        """Each rating as a share, won by its one item. One person's repeated ratings count as one."""
+    def records(self, feedback: Feedback, axis: int = 0) -> Pairs:
+        """Each rating on an axis as a share, won by its one item. One person's repeats count as one."""
+        ratings = of_axis(feedback, axis)
         anonymous = ratings.annotator == ANONYMOUS
         person = np.where(anonymous, len(ratings.annotators), ratings.annotator)
         judge = np.where(anonymous, len(ratings.annotators) + np.arange(len(ratings)), person)
@@ -90,40 +134,67 @@ class Raters(Storable):
             torch.from_numpy(ratings.annotator),
         )
 
-    def loss(self, likelihood: Likelihood, rewards: Tensor, values: Tensor, member: Tensor) -> Tensor:
-        """[records] each."""
-        margins = self.offsets[member] + rewards / self.unit
-        return likelihood.comparison_loss(margins, self.shares(values)) / self.dispersions[member]
+    def wins(self, records: Pairs) -> Wins:
+        """The records' `viewer` says who rated, since their members may have been merged or shuffled."""
+        dispersions, record = self.dispersions[records.viewer], torch.arange(len(records))
+        if not self.ordered:
+            return Wins(
+                record, records.win, records.weight / dispersions, 1 + 0 * dispersions, 0 * dispersions
+            )
+        level = self._level(records.win)
+        above, below = record[level > 0], record[level < len(self.cuts)]
+        record, cuts = torch.cat([above, below]), self.cuts[torch.cat([level[above] - 1, level[below]])]
+        win, gain = (torch.arange(len(record)) < len(above)).float(), dispersions[record].rsqrt()
+        return Wins(record, win, records.weight[record], gain, gain * cuts)
 
-    def expected(self, likelihood: Likelihood, rewards: Tensor, variance: Tensor, member: Tensor) -> Tensor:
+    def loss(self, rewards: Tensor, values: Tensor, member: Tensor) -> Tensor:
+        """[records] each."""
+        return self._loss(self.offsets[member] + rewards / self.unit, self.shares(values), member)
+
+    def expected(self, rewards: Tensor, variance: Tensor, member: Tensor) -> Tensor:
         """The mean rating, in the table's units, for rewards of this posterior `variance`: [...] each."""
-        margins = self.offsets[member] + rewards / self.unit
-        margins = margins * flattening(self.doubts[member] + variance / self.unit**2)
-        return self.low + (self.high - self.low) * likelihood.log_odds(margins).sigmoid().double()
+        margins, variance = (
+            self.offsets[member] + rewards / self.unit,
+            self.doubts[member] + variance / self.unit**2,
+        )
+        if self.ordered:
+            gain = self.dispersions[member].rsqrt()
+            above = (gain * flattening(gain**2 * variance))[..., None] * (margins[..., None] - self.cuts)
+            shares = above.sigmoid() @ self.levels.diff()
+        else:
+            shares = (margins * flattening(variance)).sigmoid()
+        return self.low + (self.high - self.low) * shares.double()
 
     def keenness(self, member: Tensor) -> Tensor:
         """How much more surely than a typical rater each orders two texts of given rewards: [...]."""
         return (self.dispersions[-1] / self.dispersions[member]).sqrt()
 
+    def blurred(self, variance: float) -> tuple[Self, float]:
+        """For margins that lack a part of this `variance`: the raters, and the reward of a margin of 1."""
+        if not self.ordered:
+            return self.replaced(), self.unit * float(flattening(torch.tensor(variance)))
+        noisier = self.replaced(dispersions=self.dispersions / flattening(variance / self.dispersions) ** 2)
+        return noisier, noisier.unit
+
     def rows(self, kept: Tensor) -> Self:
         """With only these rows [n], the last of which must be the last."""
-        return self.replaced(**{name: getattr(self, name)[kept] for name in _BY_MEMBER})
+        return self._changed(lambda _, own, name: getattr(own, name)[kept])
 
     def joined(self, later: Self) -> Self:
         """These members, and then those of `later`."""
-        both = {name: (getattr(self, name), getattr(later, name)) for name in _BY_MEMBER}
-        return self.replaced(
-            **{n: torch.cat([own[:-1], new[:-1], own[-1:]]) for n, (own, new) in both.items()}
-        )
+
+        def rows(axis: int, own: Self, name: str) -> Tensor:
+            old, new = getattr(own, name), getattr(later.axes[axis], name)
+            return torch.cat([old[:-1], new[:-1], old[-1:]])
+
+        return self._changed(rows)
 
     def strangers(self, count: int) -> Self:
         """So many members, of whom nothing is known."""
         return self.rows(torch.full((count + 1,), -1))
 
-    def fitted(
-        self, rewards: Tensor, records: Pairs, likelihood: Likelihood, noise: bool, population: bool = True
-    ) -> Self:
-        """With the offsets that suit these `rewards` [records], and if `noise` the dispersions.
+    def fitted(self, rewards: Tensor, records: Pairs, noise: bool, population: bool = True) -> Self:
+        """With the offsets that suit these `rewards` [records], and if `noise` the dispersions and cuts.
 
         The last row is learned too, by empirical Bayes, unless `population` is false.
         """
@@ -131,12 +202,16 @@ class Raters(Storable):
         found, named = self.replaced(), (torch.arange(rows) < rows - 1).float()
         mean, spread = self.offsets[-1], self.doubts[-1]
         if population:
-            mean, spread = records.win.mean().logit(1e-3) - latent.mean(), torch.ones(())
+            mean, spread = (
+                (0 if self.ordered else records.win.mean().logit(1e-3)) - latent.mean(),
+                torch.ones(()),
+            )
         offsets = mean.expand(rows)
         for _ in range(_ROUNDS):
-            first, second = likelihood.derivatives(offsets[rater] + latent, records.win)
-            weight = records.weight / found.dispersions[rater]
-            slope, stiffness = (rater.bincount(weight * each, rows).float() for each in (first, second))
+            wins, margins = found.wins(records), offsets[rater] + latent
+            first, second = comparison_derivatives(wins.gain * margins[wins.record] - wins.bar, wins.win)
+            first, second = wins.weight * wins.gain * first, wins.weight * wins.gain**2 * second
+            slope, stiffness = (rater[wins.record].bincount(each, rows).float() for each in (first, second))
             shrink = 1 / (1 + named * spread * stiffness)
             if population:
                 pull = stiffness * (offsets - mean) - slope
@@ -144,29 +219,50 @@ class Raters(Storable):
                 mean = mean + step.clamp(-_LONGEST_STEP, _LONGEST_STEP)
             doubts = named * spread * shrink
             step = mean + doubts * (stiffness * (offsets - mean) - slope) - offsets
-            offsets = offsets + step.clamp(-_LONGEST_STEP, _LONGEST_STEP)
+            longest = _LONGEST_STEP * (found.dispersions.sqrt() if self.ordered else torch.ones(()))
+            offsets = offsets + step.clamp(-longest, longest)
             if noise:
-                squares = first.square() + second.square() * doubts[rater]
-                found.dispersions = found.dispersed(squares, second, records, population)
+                found = found.with_noise(margins, doubts[rater], records, population)
             if population:  # MacKay's fixed point
-                least = _PRIOR_SPREAD * found.dispersions[-1] / second.mean().clamp(min=1e-3)
+                least = _PRIOR_SPREAD * (records.weight.sum() / second.sum().clamp(min=1e-3)).clamp(max=1e3)
                 spread = ((offsets - mean).square().sum() + least) / ((1 - shrink).sum() + 1)
         doubts[-1] = spread * (rows > 1 or not population)
         return found.replaced(offsets=offsets, doubts=doubts)
 
-    def dispersed(
-        self, squares: Tensor, stiffness: Tensor, records: Pairs, population: bool = True
-    ) -> Tensor:
-        """`dispersions`, from each record's squared slope of the loss and its curvature: [records] twice.
+    def calibrated(self, rewards: Tensor, records: Pairs) -> Self:
+        """`fitted` to `rewards` [records] that were learned in another unit, which is found too."""
+        tried = [self.replaced(sharpness=self.sharpness * own) for own in np.geomspace(0.25, 16, 25).tolist()]
+        tried = [
+            own.with_noise_for(rewards, records) if own.ordered else own.fitted(rewards, records, False)
+            for own in tried
+        ]
 
-        The records' `viewer` says who rated, since their members may have been merged or shuffled.
-        """
+        def loss(own: Self) -> float:
+            return float(
+                own._loss(own.offsets[records.member] + rewards / own.unit, records.win, records.member).sum()
+            )
+
+        return min(tried, key=loss)
+
+    def with_noise_for(self, rewards: Tensor, records: Pairs) -> Self:
+        """`fitted` with the noise, in the same `unit`."""
+        found = self.fitted(rewards, records, noise=True)
+        return found.replaced(sharpness=found.sharpness * self.unit / found.unit)
+
+    def with_noise(self, margins: Tensor, doubts: Tensor, records: Pairs, population: bool = True) -> Self:
+        """A step toward the dispersions and cuts that suit `margins` of variances `doubts` [records]."""
         if self.votes:
-            return self.dispersions
+            return self
         assert records.viewer is not None
-        rater, rows = records.viewer % len(self.dispersions), len(self.dispersions)
+        records = replace(records, member=records.viewer % len(self.dispersions))
+        if self.ordered:
+            given = records, self._level(records.win), margins, doubts
+            cuts, found = improved(self.cuts, self.dispersions, *given, _PRIOR_RATINGS, population)
+            return self.replaced(cuts=cuts, dispersions=found.clamp(min=_LEAST_DISPERSION))
+        first, second = comparison_derivatives(margins, records.win)
         errors, expected = (
-            rater.bincount(records.weight * each, rows).float() for each in (squares, stiffness)
+            records.member.bincount(records.weight * each, len(self.dispersions)).float()
+            for each in (first.square() + second.square() * doubts, second)
         )
         typical = errors.sum() / expected.sum() if population else self.dispersions[-1]
         prior = _PRIOR_RATINGS * expected.sum() / records.weight.sum()
@@ -175,7 +271,22 @@ class Raters(Storable):
             usual = (found.clamp(min=_LEAST_DISPERSION).log() @ expected / expected.sum()).exp()
             found = (errors + prior * usual) / (expected + prior)
         found[-1] = typical
-        return found.clamp(min=_LEAST_DISPERSION)
+        return self.replaced(dispersions=found.clamp(min=_LEAST_DISPERSION))
 
+    def _loss(self, margins: Tensor, shares: Tensor, member: Tensor) -> Tensor:
+        if not self.ordered:
+            return comparison_loss(margins, shares) / self.dispersions[member]
+        gain, (lower, upper) = self.dispersions[member].rsqrt(), bounds(self.cuts, self._level(shares))
+        return ordinal_loss(gain * margins, gain * lower, gain * upper)
 
-_BY_MEMBER = ("offsets", "doubts", "dispersions")
+    def _level(self, shares: Tensor) -> Tensor:
+        """The nearest: [...] -> [...] int64."""
+        return torch.bucketize(shares.contiguous(), (self.levels[1:] + self.levels[:-1]) / 2)
+
+    def _changed(self, rows: Callable[[int, Self, str], Tensor]) -> Self:
+        """With what `rows` gives for each axis's number, its raters and each tensor's name."""
+        changed = [
+            own.replaced(**{name: rows(at, own, name) for name in _BY_MEMBER})
+            for at, own in enumerate(self.axes)
+        ]
+        return changed[0].beside(changed[1:])

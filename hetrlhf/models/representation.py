@@ -63,6 +63,7 @@ class Representation:
     verbatim_key: Tensor | None = None  # [items] int64, by which heads of format 1 know their texts
     parts: Parts | None = None  # for a head to read while it is fitted; a run does not store them
     lower: Tensor | None = None  # [items, layers, hidden] float32, mean states of layers under the top
+    others: Tensor | None = None  # [items, layers, widest] float32, each other backbone's top and lower ones
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -90,3 +91,9 @@ class Representation:
             name: change(own) for name, own in vars(self).items() if torch.is_tensor(own)
         }
         return replace(self, **changed)
+
+
+def side_by_side(layers: Sequence[Tensor]) -> Tensor:
+    """[items, n, width] each -> [items, their sum, widest], filled up with zeros."""
+    widest = max(own.shape[-1] for own in layers)
+    return torch.cat([torch.nn.functional.pad(own, (0, widest - own.shape[-1])) for own in layers], dim=1)

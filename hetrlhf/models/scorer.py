@@ -69,7 +69,7 @@ class Scorer:
     def mode(self, start: Tensor, pairs: Pairs, prior: Prior, iterations: int = 200) -> Tensor:
         """The table of greatest posterior density. `iterations` limit the search where it is not Newton's."""
         mean, covariance = prior
-        if self.basis is not None and len(mean) <= _WIDEST_FOR_NEWTON:
+        if self.basis is not None and len(covariance) <= _WIDEST_FOR_NEWTON:
             likelihoods = MemberLikelihoods(
                 self.differences(start, pairs), pairs, len(start), self.likelihood
             )

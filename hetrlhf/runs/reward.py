@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hetrlhf.errors import InputError
 from hetrlhf.models import axes_head, bayesian, linear_head, peers  # noqa: F401 (the kinds of head that we ship)
-from hetrlhf.models.backbone import Backbone, BackboneConfig, open_backbone
+from hetrlhf.models.backbone import OTHER_FOLDER, Backbone, BackboneConfig, open_backbone
 from hetrlhf.models.columns import Columns
 from hetrlhf.models.config import NO_BACKBONE, Format1Backbone
 from hetrlhf.models.existing_head import ExistingHead
@@ -51,6 +51,8 @@ def packed(model: RewardModel) -> tuple[dict[str, Any], dict[str, Tensor]]:
     about = {"head": described(head)} | {name: getattr(model, name) for name in _MEMBERSHIP}
     if model.rated:
         about["rated"] = model.rated
+    if model.attributes:
+        about["attributes"] = model.attributes
     if columns := model.backbone.columns:
         about["features"], tensors["columns"] = columns.sizes, columns.table
     if model.origin:
@@ -88,6 +90,10 @@ def write_reward(model: RewardModel, folder: Path) -> dict[str, Any]:
     about, tensors = packed(model)
     model.backbone.save(folder / BACKBONE_FOLDER)
     save_file(tensors, folder / _HEAD)
+    if others := model.backbone.others:
+        about["other_backbones"] = [
+            {name: getattr(own.config, name) for name in ("name", *_BACKBONE_SETTINGS)} for own in others
+        ]
     return {
         "type": "reward",
         "base_model": model.backbone.config.name,
@@ -105,6 +111,11 @@ def read_reward(manifest: dict[str, Any], folder: Path, trusted: bool) -> Reward
     config = Format1Backbone if settings.pop("as_format_1") else BackboneConfig
     source = NO_BACKBONE if manifest["base_model"] == NO_BACKBONE else str(folder / BACKBONE_FOLDER)
     backbone = open_backbone(config(source, trust_remote_code=trusted, **settings))
+    for at, other in enumerate(manifest.get("other_backbones", ())):
+        own = {name: other[name] for name in settings}
+        source = str(folder / BACKBONE_FOLDER / OTHER_FOLDER.format(at))
+        backbone.others.append(Backbone(BackboneConfig(source, trust_remote_code=trusted, **own)))
+        backbone.others[-1].config.name = other["name"]
     backbone.config.name, backbone.revision = manifest["base_model"], manifest.get("base_revision")
     return unpacked(backbone, manifest, tensors)
 

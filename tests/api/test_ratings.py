@@ -2,15 +2,17 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from scipy.special import expit
-from torch.nn.functional import binary_cross_entropy_with_logits, pad
+from torch.nn.functional import pad
 
 import hetrlhf
 from hetrlhf import InputError
+from hetrlhf.analysis.candidates import Extras
 from hetrlhf.analysis.raters import rater_habits
 from hetrlhf.analysis.verdict import examine
 from hetrlhf.cli.main import main
@@ -18,10 +20,8 @@ from hetrlhf.feedback.ratings import compared
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.models.backbone import describe
 from hetrlhf.models.bayesian import fit_bayesian_head
-from hetrlhf.models.bayesian.density import RatingDensity
-from hetrlhf.models.likelihood import Likelihood
-from hetrlhf.models.raters import Raters
-from tests import tiny
+from hetrlhf.models.peers import LoRe
+from tests import tiny, words
 
 HARSH, NARROW, NOISY = "p0", "p2", "p4"
 
@@ -38,7 +38,7 @@ def rated(people, each, seed=0, camps=False, votes=False):
         for at, (depth, tone) in enumerate(traits):
             texts = {"prompt": f"Question {seed}-{who}-{at}", "response": "An answer.", "annotator": name}
             rows.append(
-                texts | {"depth": depth, "tone": tone, "rating": float(given[at]), "truth": truth[at]}
+                texts | {"depth": depth, "tone": tone, "rating": float(given[at]), "truth": [truth[at]]}
             )
     return rows
 
@@ -49,35 +49,12 @@ def read(rows):
 
 
 def unexplained(expected, rows):
-    truth = np.array([row["truth"] for row in rows])
+    truth = np.array([row["truth"][0] for row in rows])
     return np.square(np.asarray(expected) - truth).mean() / truth.var()
 
 
 def predicted(run, rows):
     return [row["axes"]["rating"] for row in hetrlhf.score(run, rows)]
-
-
-def test_the_gradient_is_that_of_the_stated_model():
-    rows = rated(range(3), 5)
-    representation, feedback = read([*rows, rows[0] | {"annotator": None}])
-    raters = Raters.of(feedback, Likelihood())
-    records, features = raters.records(feedback), representation.features
-    density = RatingDensity(raters, features, [2], 0, records, 2, Likelihood())
-    state = torch.randn(sum(density.sizes), generator=torch.Generator().manual_seed(0), requires_grad=True)
-    unknowns = density.unknowns(state)
-    draw, leans = density.draw(unknowns), unknowns.leans
-    offsets = raters.offsets[-1] + leans[-1] + pad(raters.doubts[-1].sqrt() * leans[:-1], (0, 1))
-    rewards = ((features @ draw.slopes)[records.items[:, 0]] * draw.members[records.member]).sum(1)
-    given = torch.from_numpy(feedback.values[:, 0]).float()
-    shares, weight = (
-        (given - given.min()) / (given.max() - given.min()),
-        1 / raters.dispersions[records.member],
-    )
-    loss = binary_cross_entropy_with_logits(
-        offsets[records.member] + rewards, shares, weight, reduction="sum"
-    )
-    (expected,) = torch.autograd.grad(-loss - state.square().sum() / 2, state)
-    torch.testing.assert_close(density.gradient(state.detach()), expected, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("votes", [False, True])
@@ -137,7 +114,7 @@ def test_score_and_evaluate_are_in_the_tables_units(result):
 def test_a_newcomer_brings_an_offset_and_a_taste(result, tmp_path):
     def lenient(seed):
         rows = rated([11], 25, seed, camps=True)
-        return [row | {name: row[name] + 12 for name in ("rating", "truth")} for row in rows]
+        return [row | {"rating": row["rating"] + 12, "truth": [row["truth"][0] + 12]} for row in rows]
 
     known, new, run = rated(range(8), 2, 3), lenient(2), result / "best"
     hetrlhf.adapt(run, lenient(1), tmp_path / "run")
@@ -197,6 +174,47 @@ def test_fit_learns_ratings(config, backbone, settings, most, tiny_model, tmp_pa
     lone = rated([30], 1)
     assert np.isfinite(predicted(hetrlhf.adapt(tmp_path, lone), lone)).all()
     assert len(hetrlhf.score(tmp_path, new[:2], alpha=-1, interval=0.9)) == 2
+
+
+def test_ppo_follows_each_person_of_a_run_of_ratings(tmp_path):
+    """One person gives a star for each `a`, and the other for each `b`."""
+    language, generator = words.build(tmp_path / "words"), np.random.default_rng(0)
+    texts = [" ".join(generator.choice([*"abcd"], 1 + at % 3)) for at in range(60)]
+    rows = [
+        {"prompt": "e", "response": text, "annotator": who, "rating": 1 + text.count(who)}
+        for text in texts
+        for who in "ab"
+    ]
+    settings = {"model__backbone__frozen": 1, "data__validation_share": 0}
+    reward = tiny.fit("shared", language, rows, tmp_path / "reward", **settings).run_dir
+    settings = {
+        "model__reward__run": reward,
+        "model__reward__member": "b",
+        "model__rollout__max_new_tokens": 3,
+    }
+    settings |= {
+        "model__backbone__frozen": 0,
+        "model__optimizer__learning_rate": 0.003,
+        "trainer__max_epochs": 12,
+    }
+    policy = tiny.fit("ppo", language, [{"prompt": "e"}], tmp_path / "policy", **settings).run_dir
+    before, after = (
+        " ".join(
+            line["response"] for line in hetrlhf.generate(run, [{"prompt": "e"}] * 100, max_new_tokens=3)
+        )
+        for run in (language, policy)
+    )
+    assert after.count("b") > 1.5 * before.count("b") and after.count("a") < before.count("a")
+
+
+def test_a_peer_learns_the_ratings_themselves():
+    representation, feedback = read(rated(range(1, 4), 60, camps=True))
+    representation = replace(representation, features=pad(representation.features, (0, 1), value=3))
+    head = Extras({"lore": partial(LoRe, ridge=0.001)}).fitted("lore", representation, feedback, 0)
+    expected = head.expected_ratings(
+        representation, *map(torch.from_numpy, (feedback.items[:, 0], feedback.annotator))
+    )
+    assert unexplained(expected[:, 0].detach(), rated(range(1, 4), 60, camps=True)) < 0.3
 
 
 def test_lone_ratings_are_compared_across_prompts_and_never_across_people():

@@ -17,6 +17,7 @@ from hetrlhf.models.backbone import describe
 from hetrlhf.models.bayesian import BayesianHead, fit_bayesian_head
 from hetrlhf.models.bayesian.density import Density
 from hetrlhf.models.bayesian.sampler import sample
+from hetrlhf.models.bayesian.terms import Comparisons
 from hetrlhf.models.clustering import fit_clusters
 from hetrlhf.models.head import POPULATION
 from hetrlhf.models.likelihood import Likelihood
@@ -45,13 +46,13 @@ def test_the_gradient_is_that_of_the_stated_model(seed, rank, texts, sided):
     features, pairs = torch.randn(7, 5), random_pairs(7, 3, 20)
     if sided:
         pairs = replace(pairs, viewer=pairs.member.where(torch.rand(20) < 0.7, -1))
-    density = Density(features, [2, 0, 3], texts, pairs, rank, Likelihood())
+    density = Density(features, [2, 0, 3], texts, [Comparisons(pairs, Likelihood())], rank)
     state = torch.randn(sum(density.sizes), requires_grad=True)
     draw = density.draw(density.unknowns(state))
     basis = features @ draw.slopes + torch.cat([draw.effects, torch.zeros(7 - texts, rank + 1)])
     margin = ((basis[pairs.items[:, 0]] - basis[pairs.items[:, 1]]) * draw.members[pairs.member]).sum(1)
     if sided:
-        margin = margin + 0.1 * (2 * density.unknowns(state).leans[pairs.viewer]).sinh() * (pairs.viewer >= 0)
+        margin = margin + 0.1 * (2 * density.unknowns(state).own[pairs.viewer]).sinh() * (pairs.viewer >= 0)
     loss = pairs.weight @ (pairs.win * softplus(-margin) + (1 - pairs.win) * softplus(margin))
     (expected,) = torch.autograd.grad(-loss - state.square().sum() / 2, state)
     torch.testing.assert_close(density.gradient(state.detach()), expected, atol=1e-3, rtol=1e-3)

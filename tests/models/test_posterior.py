@@ -14,6 +14,7 @@ from hetrlhf.models.backbone import Backbone, BackboneConfig
 from hetrlhf.models.bayesian import fit_bayesian_head
 from hetrlhf.models.bayesian.density import Density
 from hetrlhf.models.bayesian.sampler import sample
+from hetrlhf.models.bayesian.terms import Comparisons
 from hetrlhf.models.likelihood import Likelihood
 from hetrlhf.models.linear_head import LinearHead
 from hetrlhf.models.pairs import Pairs
@@ -30,7 +31,8 @@ def test_the_sampler_agrees_with_nuts(labels):
     items, truth = torch.randint(30, (len(member), 2)), torch.randn(3) + torch.randn(6, 3) * 0.7
     differences = features[items[:, 0]] - features[items[:, 1]]
     wins = (differences * truth[member]).sum(1).sigmoid().bernoulli()
-    density = Density(features, [3], 0, Pairs(items, wins, member, torch.ones(len(wins))), 2, Likelihood())
+    pairs = Pairs(items, wins, member, torch.ones(len(wins)))
+    density = Density(features, [3], 0, [Comparisons(pairs, Likelihood())], 2)
 
     def heads(state):
         draw = density.draw(density.unknowns(state))

@@ -13,6 +13,7 @@ import transformers
 
 import hetrlhf
 from hetrlhf import InputError
+from hetrlhf.api.encoders import backbone_names
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.models.backbone import Backbone, BackboneConfig
 from hetrlhf.runtime.tokens import to_ids
@@ -164,3 +165,36 @@ def test_lower_layers_are_the_means_of_the_models_own_hidden_states(tiny_model, 
     for found in (backbone.represent(feedback), backbone.represent(feedback)):  # computed, and then cached
         torch.testing.assert_close(found.lower, torch.stack(expected), atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(found.features, top)
+
+
+def test_several_backbones_are_read_together_and_saved_with_the_run(tiny_model, tmp_path):
+    """The first one's weights are zero, so only the second can tell texts of equal length apart."""
+    blind, seeing = tiny_model("bert", initializer_range=0.0), tiny_model("bert", hidden_size=16)
+    rows = [
+        {
+            "prompt": f"Question {at}",
+            "chosen": f"{at} good",
+            "rejected": f"{at} evil",
+            "split": "train" if at < 40 else "test",
+        }
+        for at in range(10, 60)
+    ]
+    settings = {"model__backbone__frozen": 1, "model__backbone__also": [seeing]}
+    assert tiny.fit("pooled", blind, rows, tmp_path, **settings).metrics["test"]["accuracy"] > 0.9
+    model, feedback = hetrlhf.load(tmp_path), read_feedback(rows)
+    alone, both = (
+        Backbone(BackboneConfig(seeing, 1, depths=3)).represent(feedback),
+        model.backbone.represent(feedback),
+    )
+    torch.testing.assert_close(both.others, torch.cat([alone.features[:, None], alone.lower], 1))
+    assert hetrlhf.evaluate(model, rows)["accuracy"] > 0.9
+    assert backbone_names(f"{blind}, {seeing}") == [blind, seeing]
+
+
+def test_a_fine_tuned_encoder_ends_with_a_head_that_reads_length(tiny_model, tmp_path):
+    rows = [
+        {"prompt": f"Question {at}", "chosen": "so " * (at % 7 + 2), "rejected": "so " * (at % 7 + 1)}
+        for at in range(60)
+    ]
+    metrics = tiny.fit("pooled", tiny_model("bert"), rows, tmp_path).metrics
+    assert metrics["head"]["kept"] == "pooled" and metrics["validation"]["accuracy"] == 1

@@ -10,6 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run_and_data(parser, "comparisons, rankings or ratings by new or known annotators")
     parser.add_argument("--out", metavar="DIR", help="the run folder to write")
     parser.add_argument("--profile", metavar="F", help="one person's own file, to write or to add to")
+    options.add_attributes(parser)
     options.add_precision(parser)
 
 

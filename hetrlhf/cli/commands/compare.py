@@ -13,13 +13,14 @@ _LARGE_TABLE = 2**24  # bytes: it may then have enough pairs for the sampler's a
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "data", metavar="DATA", help="comparisons, rankings or ratings, with an annotator column"
+        "data", metavar="DATA", help="comparisons, rankings, ratings or a mix, with an annotator column"
     )
     parser.add_argument(
         "--backbone",
         metavar="NAME",
         help="a hub name or folder, which may be a reward model to build on; or none, to read only the "
-        "features (default: a sentence encoder that suits the table's script and size)",
+        "features (default: a sentence encoder that suits the table's script and size). Several, with "
+        "commas between them, are read together",
     )
     parser.add_argument(
         "--features",
@@ -27,9 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="numbers or vectors in the table: chosen_NAME and rejected_NAME, NAME_a and NAME_b, or NAME",
     )
     parser.add_argument("--out", required=True, metavar="DIR", help="for report.html, results.json and best/")
-    parser.add_argument(
-        "--attributes", metavar="TABLE", help="a row for each annotator, to describe clusters"
-    )
+    options.add_attributes(parser)
     parser.add_argument(
         "--pooling",
         choices=("first", "last", "max", "mean"),

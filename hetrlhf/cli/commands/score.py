@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--keep", default=(), metavar="NAME,...", help="columns to copy beside the rewards")
     options.add_profiles(parser)
+    options.add_attributes(parser)
     options.add_precision(parser)
 
 

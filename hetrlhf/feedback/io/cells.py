@@ -160,6 +160,13 @@ def numbers(table: Table, column: str, *, required: bool) -> np.ndarray:
     return values
 
 
+def number_or_nan(cell: Any) -> float:
+    try:
+        return number(cell)
+    except ValueError:
+        return math.nan
+
+
 def looks_numeric(cells: Sequence[Any]) -> bool:
     """Whether most filled cells are numbers, so that the others are mistakes and not prose."""
     texts = (str(cell).strip() for cell in cells if cell is not None)

@@ -148,13 +148,8 @@ def verdicts(table: Table) -> dict[str, np.ndarray]:
     for name in MAIN_AXES:
         if name in table.columns and cells.looks_numeric(column := table.columns[name]):
             return {
-                name: column if isinstance(column, np.ndarray) else Coded.of(column).array(_number_or_nan)
+                name: column
+                if isinstance(column, np.ndarray)
+                else Coded.of(column).array(cells.number_or_nan)
             }
     return {}
-
-
-def _number_or_nan(cell: object) -> float:
-    try:
-        return cells.number(cell)
-    except ValueError:
-        return np.nan

@@ -2,8 +2,7 @@
 
     reward_i(y) = reliability_i z_0(y) + u_i . z_1..k(y)        z(y) = W x(y) + e_y
     reliability_i = 1 + s u_i0
-    log odds that i chooses the left response = reward_i(left) - reward_i(right) + lean_i
-    log odds of the share of its range that i's rating has = offset_i + reward_i(y) / unit
+    on another rated axis a, the weights of z are d_a + g_a * (reliability_i, u_i) + t_a * v_ia
 
 Every unknown is a standard normal times a scale. There is a scale for each column of z and each group of
 features, so the data decide the rank, and which features each direction of disagreement reads. A scale is its
@@ -16,15 +15,14 @@ At rank 0 reliability is kept positive, so that members differ in noise and in n
 
 import math
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, one_hot, pad, softplus
 
-from hetrlhf.models.likelihood import Likelihood
-from hetrlhf.models.pairs import Pairs
-from hetrlhf.models.raters import Raters
+from hetrlhf.models.bayesian.terms import Term
 from hetrlhf.runtime.products import fast_linear
 
 _POPULATION_SCALE = 0.6
@@ -33,7 +31,7 @@ _RELIABILITY_SCALE = 0.3
 _START_DOUBT = 0.3  # of an existing score's weight, whose units may be far from log odds
 # On texts that are seldom judged, effects can only mimic noise, so their typical scale is smaller.
 _FEW_JUDGMENTS, _EFFECT_SHARE = 4, 0.4
-_LEAN_SCALE = 0.1  # times sinh(2 u): mostly slight, but one person in 40 all but always takes one side
+_AXIS_SHIFT, _AXIS_LINK, _AXIS_OWN = 1.0, 0.6, 0.5  # the scales of d, g and t; g's mean is its scale
 _UNIT_RELIABILITY = math.log(math.e - 1)  # softplus of it is 1
 
 
@@ -42,8 +40,9 @@ class Unknowns(NamedTuple):
 
     slopes: Tensor  # [features, columns]
     effects: Tensor  # [texts, columns]
-    tastes: Tensor  # [members, columns]
-    leans: Tensor  # [viewers]
+    tastes: Tensor  # [axes, members, columns]
+    own: Tensor  # those of each term in turn
+    axes: Tensor  # [3, axes - 1, columns]: d, g and t
     scales: Tensor  # [groups + 1, columns]; the last row is the effects'
     reliability_scale: Tensor  # [1]
 
@@ -52,7 +51,7 @@ class Draw(NamedTuple):
     slopes: Tensor  # [features, columns], W
     effects: Tensor  # [texts, columns], e
     effect_scale: Tensor  # [columns], of the effect of a text not seen
-    members: Tensor  # [members, columns], reliability and u
+    members: Tensor  # [axes * members, columns], reliability and u
 
 
 class _Bags:
@@ -81,23 +80,28 @@ class Density:
         features: Tensor,
         groups: list[int],
         texts: int,
-        pairs: Pairs,
+        terms: list[Term],
         rank: int,
-        likelihood: Likelihood,
         start: Tensor | None = None,
     ) -> None:
-        self.features, self.texts, self.pairs, self.rank = features, texts, pairs, rank
-        self.likelihood, self.weight, self.width = likelihood, pairs.weight, pairs.items.shape[1]
-        items, members, columns = len(features), int(pairs.member.max()) + 1, rank + 1
+        self.features, self.texts, self.terms, self.rank = features, texts, terms, rank
+        records, axes = [term.records for term in terms], max(term.axis for term in terms) + 1
+        items, members, columns = len(features), max(int(own.member.max()) for own in records) + 1, rank + 1
         self.by_feature = features.T.contiguous()
         self.group = torch.arange(len(groups)).repeat_interleave(torch.tensor(groups))
         self.membership = one_hot(self.group, len(groups) + 1).T.float()
-        self.shapes: list[tuple[int, ...]] = [(sum(groups), columns), (texts, columns), (members, columns)]
-        self.shapes += [(self._viewers(),), (len(groups) + 1, columns), (1,)]
+        self.own_sizes = [term.size for term in terms]
+        self.shapes: list[tuple[int, ...]] = [
+            (sum(groups), columns),
+            (texts, columns),
+            (axes, members, columns),
+        ]
+        self.shapes += [(sum(self.own_sizes),), (3, axes - 1, columns), (len(groups) + 1, columns), (1,)]
         self.sizes = [math.prod(shape) for shape in self.shapes]
         deviations = _DEVIATION_SCALE / torch.arange(1.0, columns)
         self.typical = torch.cat([torch.tensor([_POPULATION_SCALE]), deviations]).repeat(len(groups) + 1, 1)
-        if self.width * float(pairs.weight.sum()) < _FEW_JUDGMENTS * items:
+        judged = sum(own.items.shape[1] * float(own.weight.sum()) for own in records)
+        if judged < _FEW_JUDGMENTS * items:
             self.typical[-1] *= _EFFECT_SHARE
         self.start = pad(start[:, None], (0, rank)) if start is not None and len(start) else None
         if self.start is not None:
@@ -105,14 +109,16 @@ class Density:
             self.typical[:, 0] = self.typical[:, 0].maximum(doubt)
         self.typical_reliability = _RELIABILITY_SCALE if members > 1 else 0.0
         # A judgment is one member's score of one item. Each is computed once, however many pairs use it.
-        judgments, index = (pairs.member[:, None] * items + pairs.items).unique(return_inverse=True)
-        member, item, self.sides = judgments // items, judgments % items, index.T.contiguous()
-        self.by_item, self.by_member = _Bags(item, member, items), _Bags(member, item, members)
-        starts = torch.searchsorted(member, torch.arange(members + 1))
+        self.rows = [term.axis * members + term.records.member for term in terms]
+        asked = [row * items + own.items.T for row, own in zip(self.rows, records, strict=True)]
+        judgments = torch.cat([own.flatten() for own in asked]).unique()
+        self.sides = [torch.searchsorted(judgments, own.contiguous()) for own in asked]
+        row, item, rows = judgments // items, judgments % items, axes * members
+        self.by_item, self.by_member = _Bags(item, row, items), _Bags(row, item, rows)
+        starts = torch.searchsorted(row, torch.arange(rows + 1))
         with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
-            self.judged = torch.sparse_csr_tensor(starts, item, torch.zeros(len(item)), (members, items))
-        sample = pairs.spread(2048).differences(features)
-        self.feature_variance = sample.square().mean(0)[:, None]
+            self.judged = torch.sparse_csr_tensor(starts, item, torch.zeros(len(item)), (rows, items))
+        self.feature_variances = [own.spread(2048).differences(features).square().mean(0) for own in records]
 
     def unknowns(self, state: Tensor) -> Unknowns:
         parts = zip(state.split(self.sizes), self.shapes, strict=True)
@@ -121,56 +127,49 @@ class Density:
     def draw(self, unknowns: Unknowns) -> Draw:
         scales = unknowns.scales.sinh() * self.typical
         members = unknowns.tastes.clone()
-        members[:, 0] = self._reliability(unknowns)[0]
+        members[0, :, 0] = self._reliability(unknowns)[0]
+        if len(members) > 1:
+            shift, link, own = unknowns.axes[:, :, None]
+            linked = _AXIS_SHIFT * shift + _AXIS_LINK * (1 + link) * members[0]
+            members = torch.cat([members[:1], linked + _AXIS_OWN * own * members[1:]])
         slopes = unknowns.slopes * scales.index_select(0, self.group)
         slopes = slopes if self.start is None else slopes + self.start
-        return Draw(slopes, unknowns.effects * scales[-1], scales[-1], members)
+        return Draw(slopes, unknowns.effects * scales[-1], scales[-1], members.flatten(0, 1))
 
     def gradient(self, state: Tensor) -> Tensor:
         """Of the log posterior: [unknowns] -> [unknowns]."""
         draw = self.draw(unknowns := self.unknowns(state))
         basis = self._basis(draw)
-        margins = self._margins(draw, basis, unknowns.leans)
-        surprise = -self.weight * self.likelihood.derivatives(margins, self.pairs.win)[0]
-        pull = self._by_judgment(surprise, -1)
+        pulls, on_own = zip(
+            *(term.pulls(*given) for term, *given in self._given(draw, basis, unknowns)), strict=True
+        )
+        pull = self._by_judgment(pulls, -1)
         on_basis, on_members = self.by_item(draw.members, pull), self.by_member(basis, pull)
         on_slopes = fast_linear(self.by_feature, on_basis.T.contiguous())
-        return self._chain(unknowns, on_slopes, on_basis, on_members, surprise, power=1) - state
+        return self._chain(unknowns, draw, on_slopes, on_basis, on_members, on_own, power=1) - state
 
     def curvature(self, state: Tensor) -> Tensor:
         """Roughly the diagonal of the negative Hessian, which sizes the steps: [unknowns] -> [unknowns]."""
         draw = self.draw(unknowns := self.unknowns(state))
-        basis = self._basis(draw)
-        margins = self._margins(draw, basis, unknowns.leans)
-        stiffness = self._stiffness(*self.likelihood.derivatives(margins, self.pairs.win))
-        on_basis = self.by_item(draw.members.square(), self._by_judgment(stiffness, 1))
-        on_members = torch.zeros_like(draw.members).index_add_(
-            0, self.pairs.member, stiffness[:, None] * self.pairs.differences(basis).square()
+        basis, squares = self._basis(draw), draw.members.square()
+        found, on_own = zip(
+            *(term.stiffness(*given) for term, *given in self._given(draw, basis, unknowns)), strict=True
         )
-        on_slopes = self.feature_variance * on_basis.sum(0) / self.width
-        curvature = self._chain(unknowns, on_slopes, on_basis, on_members, stiffness, power=2) + 1
+        on_basis = self.by_item(squares, self._by_judgment(found, 1))
+        on_members, on_slopes = torch.zeros_like(squares), torch.zeros_like(draw.slopes)
+        for term, row, stiffness, variance in zip(
+            self.terms, self.rows, found, self.feature_variances, strict=True
+        ):
+            on_members.index_add_(0, row, stiffness[:, None] * term.records.differences(basis).square())
+            on_slopes += variance.outer(torch.zeros(len(squares)).index_add_(0, row, stiffness) @ squares)
+        curvature = self._chain(unknowns, draw, on_slopes, on_basis, on_members, on_own, power=2) + 1
         # A scale multiplies many unknowns at once, and the diagonal understates how stiff that makes it.
-        curvature[-sum(self.sizes[-2:]) :].mul_(4).add_(7)
+        curvature[-sum(self.sizes[-3:]) :].mul_(4).add_(7)
         return curvature
-
-    def _stiffness(self, first: Tensor, second: Tensor) -> Tensor:
-        """From the derivatives of each record's loss: [records] each."""
-        return self.weight * (0.05 + 0.8 * second)
-
-    def _viewers(self) -> int:
-        return 0 if self.pairs.viewer is None else int(self.pairs.viewer.max()) + 1
-
-    def _leans(self, leans: Tensor) -> Tensor:
-        """What is added to the margins of no viewer, and then of each: [viewers] -> [viewers + 1]."""
-        return pad(_LEAN_SCALE * (2 * leans).sinh(), (1, 0))
-
-    def _on_leans(self, leans: Tensor, sums: Tensor, power: int) -> Tensor:
-        """The chain rule back through `_leans`."""
-        return sums[1:] * (2 * _LEAN_SCALE * (2 * leans).cosh()) ** power
 
     def _reliability(self, unknowns: Unknowns) -> tuple[Tensor, Tensor]:
         """Each member's reliability, and its derivative in s u_i0: [members] twice."""
-        offset = unknowns.tastes[:, 0] * (unknowns.reliability_scale * self.typical_reliability)
+        offset = unknowns.tastes[0, :, 0] * (unknowns.reliability_scale * self.typical_reliability)
         if self.rank:
             return 1 + offset, torch.ones_like(offset)
         argument = _UNIT_RELIABILITY + 2 * offset
@@ -181,28 +180,30 @@ class Density:
         basis[: self.texts] += draw.effects
         return basis
 
-    def _margins(self, draw: Draw, basis: Tensor, leans: Tensor) -> Tensor:
+    def _given(self, draw: Draw, basis: Tensor, unknowns: Unknowns) -> Iterator[tuple[Term, Tensor, Tensor]]:
+        """Each term, with its records' rewards and its own unknowns."""
         scores = torch.sparse.sampled_addmm(self.judged, draw.members, basis.T, beta=0).values()
-        margins = scores.index_select(0, self.sides[0])
-        for side in self.sides[1:]:
-            margins -= scores.index_select(0, side)
-        if self.pairs.viewer is not None:
-            margins += self._leans(leans).index_select(0, self.pairs.viewer + 1)
-        return margins
+        for term, sides, own in zip(self.terms, self.sides, unknowns.own.split(self.own_sizes), strict=True):
+            rewards = scores.index_select(0, sides[0])
+            for side in sides[1:]:
+                rewards -= scores.index_select(0, side)
+            yield term, rewards, own
 
-    def _by_judgment(self, values: Tensor, second_sign: int) -> Tensor:
-        sums = torch.zeros(len(self.by_item.row)).index_add_(0, self.sides[0], values)
-        for side in self.sides[1:]:
-            sums.index_add_(0, side, values, alpha=second_sign)
+    def _by_judgment(self, by_term: Sequence[Tensor], second_sign: int) -> Tensor:
+        sums = torch.zeros(len(self.by_item.row))
+        for sides, values in zip(self.sides, by_term, strict=True):
+            for side, sign in zip(sides, (1, second_sign), strict=False):
+                sums.index_add_(0, side, values, alpha=sign)
         return sums
 
     def _chain(
         self,
         unknowns: Unknowns,
+        draw: Draw,
         on_slopes: Tensor,
         on_basis: Tensor,
         on_members: Tensor,
-        on_margins: Tensor,
+        on_own: Sequence[Tensor],
         power: int,
     ) -> Tensor:
         """The chain rule from a draw back to the state: power 1 carries a gradient, and 2 a curvature."""
@@ -213,51 +214,28 @@ class Density:
         scales, on_effects = raised(unknowns.scales.sinh() * self.typical), on_basis[: self.texts]
         on_scales = self.membership @ (on_slopes * raised(unknowns.slopes))
         on_scales[-1] = (on_effects * raised(unknowns.effects)).sum(0)
-        on_reliability = on_members[:, 0] * raised(self._reliability(unknowns)[1] * self.typical_reliability)
-        on_members[:, 0] = on_reliability * raised(unknowns.reliability_scale)
-        on_leans = unknowns.leans
-        if self.pairs.viewer is not None:
-            sums = torch.zeros(len(on_leans) + 1).index_add_(0, self.pairs.viewer + 1, on_margins)
-            on_leans = self._on_leans(unknowns.leans, sums, power)
+        on_tastes, on_axes = on_members.view_as(unknowns.tastes), unknowns.axes
+        if len(on_tastes) > 1:
+            (_, link, own), others, main = (
+                unknowns.axes[:, :, None],
+                on_tastes[1:],
+                draw.members[: on_tastes.shape[1]],
+            )
+            factors = torch.tensor(_AXIS_SHIFT), _AXIS_LINK * main, _AXIS_OWN * unknowns.tastes[1:]
+            on_axes = torch.stack([(others * raised(factor)).sum(1) for factor in factors])
+            on_tastes[0] += (others * raised(_AXIS_LINK * (1 + link))).sum(0)
+            others *= raised(_AXIS_OWN * own)
+        on_reliability = on_tastes[0, :, 0] * raised(
+            self._reliability(unknowns)[1] * self.typical_reliability
+        )
+        on_tastes[0, :, 0] = on_reliability * raised(unknowns.reliability_scale)
         parts = (
             on_slopes * scales.index_select(0, self.group),
             on_effects * scales[-1],
-            on_members,
-            on_leans,
+            on_tastes,
+            *on_own,
+            on_axes,
             on_scales * raised(unknowns.scales.cosh() * self.typical),
-            on_reliability @ raised(unknowns.tastes[:, 0]),
+            on_reliability @ raised(unknowns.tastes[0, :, 0]),
         )
         return torch.cat([part.flatten() for part in parts])
-
-
-class RatingDensity(Density):
-    """Its draws are of rewards over `raters.unit`. The leans are each rater's offset, and last a common one.
-
-    Each rater's dispersion follows their residuals in the chain, as in stochastic EM.
-    """
-
-    def __init__(self, raters: Raters, *arguments: Any) -> None:
-        self.raters = raters.replaced()
-        super().__init__(*arguments)
-        self.typical /= raters.unit
-        self.start = None if self.start is None else self.start / raters.unit
-        self._weigh(raters.dispersions)
-        self.mean, self.spread = float(raters.offsets[-1]), float(raters.doubts[-1].sqrt())
-
-    def _stiffness(self, first: Tensor, second: Tensor) -> Tensor:
-        self._weigh(self.raters.dispersed(first.square(), second, self.pairs))
-        return super()._stiffness(first, second)
-
-    def _weigh(self, dispersions: Tensor) -> None:
-        if not self.typical_reliability:  # one reward for all would write a minority off as noise
-            dispersions = dispersions[-1].expand_as(dispersions)
-        self.raters.dispersions, self.weight = dispersions, self.pairs.weight / dispersions[self.pairs.viewer]
-
-    def _viewers(self) -> int:
-        return len(self.raters.offsets)
-
-    def _leans(self, leans: Tensor) -> Tensor:
-        return pad(self.spread * leans[:-1], (1, 1)) + (self.mean + leans[-1])
-
-    def _on_leans(self, leans: Tensor, sums: Tensor, power: int) -> Tensor:
-        return torch.cat([sums[1:-1] * self.spread**power, sums.sum()[None]])

@@ -8,7 +8,7 @@ from torch.nn.functional import cosine_similarity, normalize
 
 from hetrlhf.models.overlap import OVERLAP_WIDTH
 from hetrlhf.models.pairs import Pairs
-from hetrlhf.models.representation import Representation
+from hetrlhf.models.representation import Representation, side_by_side
 from hetrlhf.runtime.products import fast_linear
 
 _LINEAR_COMPONENTS = 128
@@ -35,8 +35,9 @@ class FeatureMap(nn.Module):
     Where prompts are embedded apart, three more let a taste depend on the prompt: its cosine with the
     response, and its principal components (topics) times the length and times the linear components.
 
-    Where lower layers were read, each one's principal components are a group. A rating is of the prompt too,
-    so for ratings the topics themselves are one.
+    Where lower layers or other backbones were read, each layer's principal components are a group. A rating
+    is of the prompt too, so for ratings the topics themselves are one. So is a constant, by which people of
+    one taste may rate everything higher.
 
     An existing reward's score and each of the table's columns is then a group too, a vector by its principal
     components. With no backbone, the widest vector takes the place of its features.
@@ -52,6 +53,7 @@ class FeatureMap(nn.Module):
     crossings: Tensor  # [2, crossings] int64: which topic multiplies which linear component
     lower: Tensor  # [layers, hidden, components]
     rated_topics: Tensor  # [width, topics]
+    constant: Tensor  # [1, 1] for ratings, or empty
     embedding: Tensor  # [2] int64: where the backbone's features lie, if there are others
     named: Tensor  # [named width, components], from the last features
     named_groups: Tensor  # [names] int64
@@ -70,7 +72,7 @@ class FeatureMap(nn.Module):
         """The size of each."""
         by_prompt = [1, self.topics.shape[1], self.crossings.shape[1]] if self.topics.numel() else []
         embedded = [self.linear.shape[1], self.kernel.shape[1]]
-        further = [own.shape[1] for own in (*self.lower, self.rated_topics) if own.numel()]
+        further = [own.shape[1] for own in (*self.lower, self.rated_topics, self.constant) if own.numel()]
         return [1, OVERLAP_WIDTH, *embedded, *by_prompt, *further, *self.named_groups.tolist()]
 
     def leading(self, components: int) -> Tensor:
@@ -121,15 +123,17 @@ class FeatureMap(nn.Module):
             parts["length_centre"] = seen.length.log1p().mean()
             if rated:
                 parts["rated_topics"] = _leading(prompts.T @ prompts, _LINEAR_COMPONENTS)[1]
-        if seen.lower is not None:
+        if (further := _further_layers(seen)) is not None:
             # A middle layer has a few very large coordinates, so each is standardised.
-            spreads = seen.lower.std(0, correction=0)
+            spreads = further.std(0, correction=0)
             scales = 1 / spreads.clamp(min=1e-3 * float(spreads.max()) + 1e-12)
             layers = [
                 scale[:, None] * components(own * scale, _LOWER_COMPONENTS)
-                for own, scale in zip(seen.lower.unbind(1), scales, strict=True)
+                for own, scale in zip(further.unbind(1), scales, strict=True)
             ]
             parts["lower"] = torch.stack([own[:, : min(each.shape[1] for each in layers)] for own in layers])
+        if rated:
+            parts["constant"] = torch.ones(1, 1)
         if layout.named:
             blocks = []
             for span in layout.named.values():
@@ -149,6 +153,9 @@ class FeatureMap(nn.Module):
         # Each group has unit variance in all. Components keep their proportions: the large ones matter more.
         variance = torch.cat([length, overlap * OVERLAP_WIDTH, *(v.sum().expand_as(v) for v in others)])
         fitted.shift, fitted.scale = raw.mean(0), variance.rsqrt().where(variance > 1e-10, 0)
+        if rated:
+            at = len(variance) - int(fitted.named_groups.sum()) - 1
+            fitted.shift[at], fitted.scale[at] = 0, 1
         # A text far longer or stranger than any in training would otherwise score without bound.
         low, high = ((raw - fitted.shift) * fitted.scale).aminmax(dim=0)
         fitted.limits = torch.stack([low - (high - low) / 2, high + (high - low) / 2])
@@ -185,10 +192,13 @@ class FeatureMap(nn.Module):
                 topics[:, self.crossings[0]] * linear[:, self.crossings[1]],
             ]
         if self.lower.numel():
-            assert representation.lower is not None
-            groups += list(representation.lower.transpose(0, 1) @ self.lower)
+            further = _further_layers(representation)
+            assert further is not None
+            groups += list(further.transpose(0, 1) @ self.lower)
         if self.rated_topics.numel():
             groups.append((prompt - self.prompt_centre) @ self.rated_topics)
+        if self.constant.numel():
+            groups.append(self.constant.expand(len(embedded), 1))
         if self.named.numel():
             groups.append(representation.features[:, -len(self.named) :] @ self.named)
         raw = torch.cat(groups, dim=1)
@@ -198,6 +208,13 @@ class FeatureMap(nn.Module):
         """The part that stands for the text, or a column of zeros: [items, width] -> [items, embedding]."""
         part = features[:, slice(*self.embedding.tolist())] if len(self.embedding) else features
         return part if part.shape[1] else features.new_zeros(len(features), 1)
+
+
+def _further_layers(representation: Representation) -> Tensor | None:
+    """[items, layers, widest], filled up with zeros."""
+    if representation.others is None:
+        return representation.lower
+    return side_by_side([own for own in (representation.lower, representation.others) if own is not None])
 
 
 def _similarity(rows: Tensor, landmarks: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The Bayesian head: posterior means as basis and weights, and how unsure both are."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self, cast
@@ -12,18 +13,31 @@ from hetrlhf.convex.ellipsoid import Ellipsoid
 from hetrlhf.feedback.records import Feedback
 from hetrlhf.functional.likelihoods import flattening
 from hetrlhf.models.basis_head import BasisHead
+from hetrlhf.models.bayesian.evidence import Evidence
 from hetrlhf.models.bayesian.features import FeatureMap
 from hetrlhf.models.bayesian.fit import Training
 from hetrlhf.models.bayesian.known import KnownTexts
+from hetrlhf.models.bayesian.lookalikes import Described, Lookalikes
 from hetrlhf.models.head import POPULATION, with_rows
-from hetrlhf.models.newton import MemberLikelihoods, inverse
+from hetrlhf.models.newton import inverse
 from hetrlhf.models.pairs import Pairs
 from hetrlhf.models.raters import Raters
 from hetrlhf.models.representation import Representation
 from hetrlhf.models.scorer import Prior, Scorer, linear_scores
 
 _DISSENT_COMPONENTS = 32
-_BY_COLUMN = "slope_errors population_errors slope_variance effects text_variance means mean_basis".split()  # noqa: SIM905
+_BY_COLUMN = (
+    *(
+        "slope_errors",
+        "population_errors",
+        "slope_variance",
+        "effects",
+        "text_variance",
+        "means",
+        "mean_basis",
+    ),
+    *("axis_slopes", "axis_effects", "rated_variance"),
+)
 _CERTAIN = 1e-10  # a variance that stands for 0 and can be inverted
 # Weights are fitted on the basis as it is, so they make up for part of its error. Set by simulation.
 _UNCOMPENSATED = 0.5
@@ -51,8 +65,11 @@ class BayesianHead(BasisHead):
     slope_errors: Tensor  # [draws, features, columns], posterior draws less their mean
     slope_variance: Tensor  # [features, columns], of a further, independent error
     population_errors: Tensor  # [draws, columns], each draw's error in column 0, regressed on the basis
-    effects: Tensor  # [texts + 1, columns]; the last row, for any other text, is zero
+    effects: Tensor  # [texts + 1, columns]; the last row is any other text's
     text_variance: Tensor  # [texts + 1, columns]: of a known text's basis; last, of any other's effect
+    axis_slopes: Tensor  # [axes - 1, features, columns], for the basis of each other rated axis
+    axis_effects: Tensor  # [axes - 1, texts + 1, columns]
+    rated_variance: Tensor  # [axes, columns], of a new text's basis, for its expected ratings
     unexplained: Tensor  # [], the variance of the part of a member's reward that the columns miss
     means: Tensor  # [members + 1, columns]
     covariances: Tensor  # [members + 1, columns, columns]; the last is the prior of a new annotator
@@ -63,6 +80,9 @@ class BayesianHead(BasisHead):
         super().__init__()
         self.most_rank, self.steps = rank, steps
         self.features, self.known = FeatureMap(), KnownTexts(verbatim)
+        self.register_module("lookalikes", None)
+        self.expected: dict[str, Tensor] = {}
+        """What `lookalikes` gave for some newcomers, by id. It is never stored."""
         for name in BayesianHead.__annotations__:
             self.register_buffer(name, torch.zeros(members + 1, 1) if name == "means" else torch.zeros(0))
 
@@ -71,55 +91,44 @@ class BayesianHead(BasisHead):
         return self.means.shape[1] - 1
 
     def fit(self, representation: Representation, feedback: Feedback, member: Tensor) -> Self:
-        training = Training(representation, feedback)
-        member = member * (self.count > 1) % (self.count + 1)
-        member = member if training.raters else Pairs.of(feedback, member, self.count).member
-        return self.sampled(training, member, torch.initial_seed())
+        lookup = torch.zeros(len(feedback.annotators) + 1, dtype=torch.long)
+        lookup[feedback.annotator] = member * (self.count > 1) % (self.count + 1)
+        return self.sampled(Training(representation, feedback), lookup.__getitem__, torch.initial_seed())
 
     @torch.no_grad()
-    def sampled(self, training: Training, member: Tensor, seed: int) -> Self:
-        """`fit` on prepared records, which are by `member` [records], numbered as in `Pairs`."""
-        pairs = replace(training.records, member=member)
-        tensors = training.posterior(pairs, self.count, self.likelihood, self.most_rank, self.steps, seed)
+    def sampled(self, training: Training, deal: Callable[[Tensor], Tensor], seed: int) -> Self:
+        """`fit` on prepared records. `deal` takes annotators to members, both numbered as in `Pairs`."""
+        rated = training.ratings[: 1 if self.most_rank == 0 or self.count == 1 else None]
+        records = [replace(own, member=deal(own.member)) for own in (training.comparisons, *rated)]
+        tensors = training.posterior(records, self.count, self.likelihood, self.most_rank, self.steps, seed)
         head = self.replaced(features=training.feature_map, known=training.known, **tensors)
-        scorer, named, table = head.training_scorer(training), member < self.count, head.means[:POPULATION]
-        if head.raters is None:
-            covariances = inverse(scorer.hessians(table, pairs[named]) + inverse(head.covariances))
-        else:  # the chain's own offsets go with its rewards, and not with what the head keeps of them
-            rewards = scorer.scores(head.means, pairs.items[:, 0], member)
-            raters = head.raters.fitted(rewards, training.records, self.likelihood, noise=False)
+        bases, raters = head._bases(training.features, training.text), head.raters
+        if raters:  # the chain's own offsets go with its rewards, and not with what the head keeps of them
+            axes = [
+                own.fitted(
+                    linear_scores(basis, head.means, dealt.items[:, 0], dealt.member), given, noise=False
+                )
+                for own, basis, dealt, given in zip(raters.axes, bases, records[1:], rated, strict=True)
+            ]
+            raters = axes[0].beside(axes[1:])
             # One member who stands for several raters rates as the population does.
             head.raters = raters if self.count == training.annotators else raters.strangers(self.count)
-            covariances = head._given_ratings(scorer, pairs[named], head.raters, head.prior(), table)[1]
+        pairs, *ratings = (own[own.member < self.count] for own in records)
+        if self.count != training.annotators:
+            ratings = [replace(own, viewer=own.member) for own in ratings]
+        evidence = Evidence(bases, pairs, ratings, head.raters, self.likelihood, self.count)
+        covariances = evidence.covariances(head.means[:POPULATION], head.prior()[1])
         head.covariances = with_rows(head.covariances, covariances)
         return head
 
-    def _given_ratings(
-        self, scorer: Scorer, records: Pairs, raters: Raters, prior: Prior, table: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Each rater's likeliest weights [n, k] or else `table`, and their covariances [n, k, k].
-
-        A rater's offset is one more weight, so that being harsh is not taken for a taste.
-        """
-        assert scorer.basis is not None
-        rows, item = pad(scorer.basis / raters.unit, (0, 1), value=1), records.items[:, 0]
-        records = replace(records, weight=records.weight / raters.dispersions[records.member])
-        likelihoods = MemberLikelihoods(
-            lambda at: rows[item[at]], records, len(raters.offsets) - 1, self.likelihood
-        )
-        precision = inverse(torch.block_diag(prior[1], raters.doubts[-1:, None] + _CERTAIN))
-        if table is None:
-            mean = torch.cat([prior[0], raters.offsets[-1:]])
-            modes, hessians = likelihoods.mode(mean, precision, mean)
-            table = modes[:, :-1]
-        else:
-            hessians = likelihoods.derivatives(torch.cat([table, raters.offsets[:-1, None]], 1))[1]
-        return table, inverse(hessians + precision)[:, :-1, :-1]
+    def _bases(self, features: Tensor, text: Tensor) -> list[Tensor]:
+        """The basis of each rated axis, or the only one: [items, features], [items] -> [items, k] each."""
+        parts = zip((self.slopes, *self.axis_slopes), (self.effects, *self.axis_effects), strict=True)
+        return [features @ slopes + effects[text] for slopes, effects in parts]
 
     def training_scorer(self, training: Training) -> Scorer:
         """For the items of the `training.pairs` that this head was fitted to."""
-        basis = training.features @ self.slopes
-        basis[: training.texts] += self.effects[:-1]
+        basis = self._bases(training.features, training.text)[0]
         return Scorer(partial(linear_scores, basis), self.likelihood, basis)
 
     def prior(self) -> Prior:
@@ -135,7 +144,12 @@ class BayesianHead(BasisHead):
 
     @torch.no_grad()
     def add_members(self, representation: Representation, feedback: Feedback, prior: Prior) -> Self:
-        scorer, count = self.scorer(representation), len(feedback.annotators)
+        tastes, offsets = self._expected_shifts(feedback.annotators)
+        prior = prior[0] + tastes, prior[1]
+        count, raters = (
+            len(feedback.annotators),
+            self.raters and self.raters.strangers(len(feedback.annotators)),
+        )
 
         def extended(means: Tensor, covariances: Tensor) -> Any:
             head = self.replaced(
@@ -143,14 +157,53 @@ class BayesianHead(BasisHead):
             )
             return head.replaced(raters=self.raters_with(head, representation, feedback))
 
-        if self.raters is None or feedback.kind != "ratings":
-            means = scorer.mode(prior[0].expand(count, -1), pairs := Pairs.of(feedback), prior)
+        if not (raters and feedback.rated and self.linear):
+            scorer, pairs = self.scorer(representation), Pairs.of(feedback)
+            means = scorer.mode(prior[0].expand(count, -1), pairs, prior)
             return extended(means, inverse(scorer.hessians(means, pairs) + inverse(prior[1])))
-        raters, records = self.raters.strangers(count), self.raters.records(feedback)
-        for _ in range(1 if raters.votes else _NOISE_ROUNDS):
-            head = extended(*self._given_ratings(scorer, records, raters, prior))
+        bases, pairs = (
+            self._bases(self.features(representation), self.known(representation)),
+            Pairs.of(feedback.comparisons()),
+        )
+        ratings = [own.records(feedback, axis) for axis, own in enumerate(raters.axes[: len(feedback.axes)])]
+        for _ in range(1 if all(own.votes for own in raters.axes) else _NOISE_ROUNDS):
+            head = extended(
+                *Evidence(bases, pairs, ratings, raters, self.likelihood, count).posterior(prior, offsets)
+            )
             raters = cast(Raters, head.raters).rows(torch.arange(-count - 1, 0))
         return head
+
+    def with_lookalikes(self, people: Described) -> Self:
+        """From each member's attributes, where those say anything of the weights or the offsets."""
+        axes = self.raters.axes if self.raters else []
+        means = torch.column_stack([self.means[:, 1:], *(own.offsets for own in axes)])
+        variances = torch.column_stack(
+            [self.covariances.diagonal(dim1=1, dim2=2)[:, 1:], *(own.doubts for own in axes)]
+        )
+        found = Lookalikes.fit(
+            people, means[:-1] - means[-1], variances[:-1], variances[-1].clamp(min=_CERTAIN)
+        )
+        return self.replaced(lookalikes=found if found.groups else None)
+
+    def with_unlabelled(self, names: list[str]) -> Self:
+        """With more members, who are as they are `expected`, and as uncertain as any newcomer."""
+        head = self.select([*range(self.count), *[POPULATION] * len(names)])
+        head.means[self.count : -1] += self._expected_shifts(names)[0]
+        for own, shifts in zip(
+            head.raters.axes if head.raters else (), self.expected_offsets(names).T, strict=True
+        ):
+            own.offsets[self.count : -1] += shifts
+        return head
+
+    def expected_offsets(self, names: list[str]) -> Tensor:
+        return self._expected_shifts(names)[1]
+
+    def _expected_shifts(self, names: list[str]) -> tuple[Tensor, Tensor]:
+        """Of these newcomers' weights [n, k] and offsets [n, axes], from the population's."""
+        shifts = torch.zeros(len(names), 1 + self.rank + (len(self.raters.axes) if self.raters else 0))
+        for row, name in zip(shifts, names, strict=True):
+            row[1:] = self.expected.get(name, 0)
+        return shifts[:, : 1 + self.rank], shifts[:, 1 + self.rank :]
 
     def shared_by(self, members: int) -> Self:
         """A head of rank 0, with so many members."""
@@ -242,9 +295,21 @@ class BayesianHead(BasisHead):
         keenness = self.keenness(member)
         return self.likelihood.log_odds(keenness * margin * flattening(keenness**2 * variance)).sigmoid()
 
-    def rating_variance(self, representation: Representation, item: Tensor, member: Tensor) -> Tensor:
-        new = (self.known(representation) == len(self.known.keys))[item, None]
-        return self._variance(self.basis(representation)[item], new * self.text_variance[-1], member)
+    def axis_rewards(
+        self, representation: Representation, item: Tensor, member: Tensor
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        text = self.known(representation)
+        new, bases = (
+            (text == len(self.known.keys))[item, None],
+            self._bases(self.features(representation), text),
+        )
+        for basis, variance in zip(bases, self.rated_variance, strict=True):
+            rewards = (
+                linear_scores(basis, self.means, item, member)
+                if self.linear
+                else self(representation, item, member)
+            )
+            yield rewards, self._variance(basis[item], new * variance, member)
 
     def _variance(self, basis: Tensor, basis_variance: Tensor, member: Tensor) -> Tensor:
         """Of basis . weights, taking the two as independent: [..., k] twice, [...] -> [...]."""
@@ -269,4 +334,4 @@ def fit_bayesian_head(
     """
     training = Training(representation, feedback)
     head = BayesianHead(representation.features.shape[1], 1 if rank == 0 else training.annotators, rank)
-    return head.sampled(training, training.records.member * (rank != 0), seed)
+    return head.sampled(training, lambda person: person * (rank != 0), seed)

@@ -94,14 +94,22 @@ class RewardModel(nn.Module):
 
     @property
     def rated(self) -> dict[str, Any] | None:
-        """The `axis` whose ratings it predicts for each annotator, and that one's `low` and `high`."""
-        return self.head.raters.settings() if self.head.raters else None
+        """The `axis` whose ratings it predicts for each annotator, its `low` and `high`, and any `others`."""
+        if self.head.raters is None:
+            return None
+        main, *others = (own.settings() for own in self.head.raters.axes)
+        return main | ({"others": others} if others else {})
+
+    @property
+    def attributes(self) -> list[str]:
+        """Those of a newcomer that say where they start."""
+        return list(getattr(getattr(self.head, "lookalikes", None), "groups", ()))
 
     @property
     def axes(self) -> list[str]:
         """The names of the head's `expected_ratings`; none, unless it learned from ratings."""
         if self.head.raters:
-            return [self.head.raters.axis]
+            return [own.axis for own in self.head.raters.axes]
         return self.members if self.member_kind == "axis" else []
 
     def with_head(self, head: Head) -> Self:

@@ -61,7 +61,7 @@ def with_newcomers(model: RewardModel, representation: Representation, feedback:
     if own.any():
         opened, prior = open_to_newcomers(model)
         # A rater's offset alone is worth a member.
-        if _began_pooled(opened) and feedback.kind != "ratings":
+        if _began_pooled(opened) and not feedback.rated:
             own = (
                 _log_bayes_factors(opened.head.scorer(representation), pairs, prior).numpy()
                 > _DISSENT_LOG_ODDS

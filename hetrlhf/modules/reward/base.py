@@ -210,7 +210,7 @@ class RewardModule(FeedbackModule):
         model = self.aside.measured = (self.aside.finished or self.working) if fitting else self.finish_fit()
         if model.member_kind == "axis" and feedback.axes != model.members:
             raise InputError(f"{feedback.source}: set data.axes to the model's, {model.members}")
-        if feedback.kind == "ratings" and not (model.axes or self.has_own_losses()):
+        if feedback.rated and not (model.axes or self.has_own_losses()):
             raise InputError(f"{feedback.source}: it holds ratings, and the model learned from comparisons")
         self.aside.lookup = model.member_lookup(feedback)
         self.aside.metric = metric_for(feedback).to(self.device)
@@ -299,13 +299,16 @@ class RewardModule(FeedbackModule):
         else:
             with torch.no_grad():
                 working.head.observe(*records)
-        models, losses = {"personal": self.finish(working, representation, training)}, {}
+        model = self.finish(working, representation, training)
+        first = "pooled" if model.member_kind == "population" else "personal"
+        models, losses = {first: model}, {}
         if held and (self.has_rivals() or self.aside.start):
             models |= self.rivals(working, representation, training) if self.has_rivals() else {}
             losses = {
-                name: log_loss(own.head, *held, own.member_lookup(held[1])) for name, own in models.items()
+                name: log_loss(own.head, *held, own.member_lookup(held[1]), model.head)
+                for name, own in models.items()
             }
-        model = models[kept := min(losses, key=losses.__getitem__, default="personal")]
+        model = models[kept := min(losses, key=losses.__getitem__, default=first)]
         with working_on(self.device):
             model.summarise(representation, training)
         if (head := model.head).held_out_share is None and may_overfit(model):

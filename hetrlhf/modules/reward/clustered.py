@@ -50,7 +50,7 @@ class ClusteredReward(SharedReward):
     def check(self, feedback: Feedback) -> None:
         super().check(feedback)
         # Only those who rated two responses differently have a taste to cluster.
-        rated = feedback.kind == "ratings"
+        rated = feedback.rated
         require_enough_annotators(
             compared(on_one_axis(feedback).part(TRAIN)) if rated else feedback, self.clusters
         )
@@ -63,6 +63,9 @@ class ClusteredReward(SharedReward):
 
     def has_rivals(self) -> bool:
         return False  # clusters were asked for
+
+    def learns_all_axes(self) -> bool:
+        return False
 
     def fits_head(self) -> bool:
         return not self.shared_run and super().fits_head()
@@ -90,7 +93,7 @@ class ClusteredReward(SharedReward):
         )
         log_clustering(self, found.history, self.clusters)
         cluster_of = dict(zip(training.annotators, found.cluster.clamp(min=0).tolist(), strict=True))
-        if training.kind == "ratings":
+        if training.rated:
             by_cluster = replace(training, annotator=np.append(found.cluster, ANONYMOUS)[training.annotator])
             found.head.raters = _raters_of(found.head, representation, by_cluster)
         return RewardModel.clustered(working.backbone, found.head, cluster_of)
@@ -99,15 +102,10 @@ class ClusteredReward(SharedReward):
 @torch.no_grad()
 def _raters_of(head: Head, representation: Representation, ratings: Feedback) -> Raters:
     """One offset for each cluster, which stands as the annotator of its people's `ratings`."""
-    raters = Raters.of(ratings := replace(ratings, annotators=[""] * head.count), head.likelihood)
+    raters = Raters.of(ratings := replace(ratings, annotators=[""] * head.count))
     raters.dispersions = raters.dispersions[-1].repeat(head.count + 1)
     records = raters.records(ratings)
     records = replace(records, weight=torch.ones(len(records)))  # these repeats are by different people
     rewards = head(representation, records.items[:, 0], records.member)
     # The clusters' weights were fitted to pairs, so their unit is found afresh.
-    given = torch.from_numpy(ratings.values[:, 0])
-    tried = [
-        raters.replaced(sharpness=raters.sharpness * factor).fitted(rewards, records, head.likelihood, False)
-        for factor in np.geomspace(0.25, 16, 25).tolist()
-    ]
-    return min(tried, key=lambda own: float(own.loss(head.likelihood, rewards, given, records.member).sum()))
+    return raters.calibrated(rewards, records)

@@ -8,7 +8,7 @@ import torch
 
 from hetrlhf.data.datamodule import run_seed
 from hetrlhf.errors import InputError
-from hetrlhf.feedback.ratings import compared, on_one_axis, require_variation
+from hetrlhf.feedback.ratings import compared, on_all_axes, on_one_axis, require_variation
 from hetrlhf.feedback.records import TRAIN, Feedback, Kind
 from hetrlhf.functional.likelihoods import Link
 from hetrlhf.models.backbone import Backbone, BackboneConfig, open_backbone
@@ -33,7 +33,7 @@ Estimator = Literal["bayesian", "plain"]
 class PooledReward(RewardModule):
     """One reward for everyone."""
 
-    kinds: ClassVar[tuple[Kind, ...]] = ("comparisons", "rankings", "ratings")
+    kinds: ClassVar[tuple[Kind, ...]] = ("comparisons", "rankings", "ratings", "mixed")
     personal: ClassVar[bool] = False
 
     def __init__(
@@ -54,8 +54,8 @@ class PooledReward(RewardModule):
             backbone: the pretrained model, and how much of it trains.
             optimizer: AdamW's settings.
             estimator: bayesian learns how far to shrink; plain is the paper's maximum likelihood. The
-                default is plain for a fine-tuned pooled model or with a probit link, a projection or a
-                bound, and bayesian otherwise.
+                default is plain for a pooled model that fine-tunes a causal one, which can then be exported,
+                or with a probit link, a projection or a bound, and bayesian otherwise.
             link: turns a difference of rewards into a probability.
             projection: project the features to this many dimensions before the heads.
             bound: the largest norm of a head.
@@ -77,6 +77,10 @@ class PooledReward(RewardModule):
             raise InputError("model.head and model.likelihood replace model.estimator and its settings")
         shrinks = (self.personal or self.backbone_config.frozen == 1) and not self.has_own_losses()
         self.bayesian = estimator == "bayesian" if estimator else shrinks and not (needs_plain or head)
+        self._open = not (estimator or needs_plain or head or self.has_own_losses())
+        self.bayesian |= self._open and bool(self.backbone_config.also)
+        if self.backbone_config.also and not self.bayesian:
+            raise InputError("only the bayesian estimator reads model.backbone.also")
         self.link, self.projection, self.bound, self.ridge = link, projection, bound, ridge
         self.estimator, self.solver = estimator, solver
         self.aside.head, self.aside.likelihood = head, likelihood
@@ -84,16 +88,30 @@ class PooledReward(RewardModule):
     def usable(self, feedback: Feedback) -> Feedback:
         if self.has_own_losses():
             return feedback
-        feedback = on_one_axis(feedback)
+        feedback = (on_all_axes if self.learns_all_axes() else on_one_axis)(feedback)
         if len(training := feedback.part(TRAIN)):
             require_variation(training)
         return feedback
+
+    def learns_all_axes(self) -> bool:
+        return self.bayesian and self.personal
 
     def load_backbone(self) -> Backbone:
         config = source_config(self.backbone_config, for_reward=True)
         if self.bayesian and config.frozen == 1:
             config = replace(config, depths=config.depths or DEPTHS)
-        return open_backbone(config)
+        backbone = open_backbone(config)
+        self.bayesian |= self._open and not backbone.text.causal
+        return backbone
+
+    def has_rivals(self) -> bool:
+        return self.bayesian and self.estimator is None and (self.personal or self.takes_steps())
+
+    def rivals(
+        self, working: RewardModel, representation: Representation, training: Feedback
+    ) -> dict[str, RewardModel]:
+        """The head that trained with the backbone, which callbacks watched."""
+        return {"trained": working} if self.takes_steps() else {}
 
     def takes_steps(self) -> bool:
         return super().takes_steps() or self.solver == "sgd"
@@ -128,8 +146,8 @@ class PooledReward(RewardModule):
         if not isinstance(head, Head) or (self.takes_steps() and not list(head.parameters())):
             raise InputError("model.head must make a Head, with parameters unless the backbone is frozen")
         head.likelihood = copy.deepcopy(self.aside.likelihood or head.likelihood)
-        if training.kind == "ratings" and not self.has_own_losses():
-            raters = Raters.of(training, head.likelihood)
+        if training.rated and not self.has_own_losses():
+            raters = Raters.of(training)
             head.raters = raters if self.personal else raters.strangers(1)
         if started and not self.aside.head:
             unread = backbone.described(
@@ -142,8 +160,10 @@ class PooledReward(RewardModule):
     def finish(self, working: RewardModel, representation: Representation, training: Feedback) -> RewardModel:
         if self.bayesian:
             return working.with_head(bayesian_like(working, representation, training, self.personal))
+        records = representation, training, working.member_of(training)
         if self.untuned:
-            cast(LinearHead, working.head).restart(representation, training, working.member_of(training))
+            cast(LinearHead, working.head).restart(*records)
+        working.head.calibrate(*records)
         return working
 
 

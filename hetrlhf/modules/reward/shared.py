@@ -20,13 +20,11 @@ class SharedReward(PooledReward):
                 "if it has another name, pass --data.columns.annotator NAME"
             )
 
-    def has_rivals(self) -> bool:
-        return self.bayesian and self.estimator is None
-
     def rivals(
         self, working: RewardModel, representation: Representation, training: Feedback
     ) -> dict[str, RewardModel]:
-        """One reward for everyone, and the head that trained with the backbone, which callbacks watched."""
+        """One reward for everyone too."""
+        if len(training.axes) > 1:  # they know only the first
+            return {}
         pooled = bayesian_like(working, representation, training, False).shared_by(len(working.members))
-        found = {"pooled": working.with_head(pooled)}
-        return found | {"trained": working} if self.takes_steps() else found
+        return {"pooled": working.with_head(pooled)} | super().rivals(working, representation, training)
