@@ -62,7 +62,7 @@ def adapt(
     else:  # they stay ratings, to be set beside those of other sittings
         feedback = without(feedback, feedback.split == TEST, "are test rows, which never train")
         feedback = on_its_scale(about, feedback)
-        if known.isdisjoint(feedback.annotators) and not about.get("rated"):
+        if feedback.kind == "ratings" and known.isdisjoint(feedback.annotators) and not about.get("rated"):
             require_implied_preference(on_one_axis(feedback))
     names = {*feedback.annotators, *(each.annotator for each in earlier)}
     if profile is not None and len(names) > 1:

@@ -54,8 +54,8 @@ class PooledReward(RewardModule):
             backbone: the pretrained model, and how much of it trains.
             optimizer: AdamW's settings.
             estimator: bayesian learns how far to shrink; plain is the paper's maximum likelihood. The
-                default is plain for a pooled model that fine-tunes a causal one, which can then be exported,
-                or with a probit link, a projection or a bound, and bayesian otherwise.
+                default is plain for a pooled model that fine-tunes a causal or a reward model, or
+                with a probit link, a projection or a bound, and bayesian otherwise.
             link: turns a difference of rewards into a probability.
             projection: project the features to this many dimensions before the heads.
             bound: the largest norm of a head.
@@ -101,7 +101,7 @@ class PooledReward(RewardModule):
         if self.bayesian and config.frozen == 1:
             config = replace(config, depths=config.depths or DEPTHS)
         backbone = open_backbone(config)
-        self.bayesian |= self._open and not backbone.text.causal
+        self.bayesian |= self._open and not (backbone.text.causal or backbone.parts.existing)
         return backbone
 
     def has_rivals(self) -> bool:
