@@ -122,7 +122,12 @@ def test_a_padded_batch_of_joined_or_templated_texts_scores_as_we_do(rewards, na
             PLAIN | {"model__backbone__frozen": 1},
             "averages.*reward_function.*pooling last",
         ),
-        ("pooled", "bert", {"model__backbone__pooling": "last"}, "encoder.*reward_function"),
+        (
+            "pooled",
+            "bert",
+            {"model__backbone__pooling": "last", "model__estimator": "plain"},
+            "encoder.*reward_function",
+        ),
         ("pooled", "mamba", {}, "no linear classifier for mamba.*reward_function"),
         ("shared", "llama", PLAIN, "name one of the run's 4 members"),
     ],
