@@ -23,7 +23,7 @@ from hetrlhf.feedback.io.sources import Source
 from hetrlhf.feedback.rankings import implied_rankings
 from hetrlhf.feedback.ratings import compared, on_one_axis
 from hetrlhf.feedback.read import read_feedback, require_kind
-from hetrlhf.feedback.records import SPLIT_NAMES, Feedback
+from hetrlhf.feedback.records import SPLIT_NAMES, Feedback, Kind
 from hetrlhf.files import require_output_file, write_json
 from hetrlhf.runs.manifest import require_text_reward
 from hetrlhf.runtime.config import Precision
@@ -92,9 +92,8 @@ def _of_reward(
         if axes or about.get("rated")
         else implied_rankings(on_one_axis(feedback))
     )
-    require_kind(
-        feedback, ("comparisons", "rankings", "ratings", *["mixed"] * (not axes)), "evaluating this run"
-    )
+    kinds: list[Kind] = ["ratings"] if axes else ["comparisons", "rankings", "ratings", "mixed"]
+    require_kind(feedback, kinds, "evaluating this run")
     require_findable_annotators(about, feedback)
     chosen, feedback = _rows_of(feedback, split)
     if not len(feedback.pairs()):

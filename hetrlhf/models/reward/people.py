@@ -43,6 +43,8 @@ def with_labels(model: RewardModel, tables: Iterable[Labels]) -> tuple[RewardMod
             adapted = _refitted(adapted, learned[-1], starts, history.homes)
     if not learned:
         return model, counted
+    if len(learned) > 1 and (new := ~np.isin(learned[0].annotator, list(history.starts))).any():
+        adapted.head = _with_offsets(adapted, learned[0].select(new))
     keys = np.concatenate([history.keys, *(trained_keys(own.feedback()) for own in (*learned, *given))])
     adapted.history, adapted.origin = replace(history, keys=np.setdiff1d(keys, trained)), model.identity()
     adapted.trained = None if model.trained is None else np.union1d(trained, keys)
@@ -146,6 +148,16 @@ def _revised(head: Head, member: int, labels: Labels, start: Prior) -> Head:
     raters = head.raters and head.raters.rows(torch.tensor([*range(head.count), member]))
     added = head.replaced(raters=raters).add_members(labels.texts, labels.feedback(), start)
     return added.replaced(raters=None).select(rows, head.member_shares()).replaced(raters=head.raters)
+
+
+def _with_offsets(model: RewardModel, ratings: Labels) -> Head:
+    """These newcomers' offsets once more, since comparisons have moved the rewards that they go with."""
+    head, feedback = model.head, ratings.feedback()
+    members, rows = [model.annotators[name] for name in feedback.annotators], torch.arange(head.count + 1)
+    twice = [*range(head.count), *members]
+    raters = head.raters_with(head.select(twice, head.member_shares()[twice]), ratings.texts, feedback)
+    rows[members], rows[-1] = head.count + torch.arange(len(members)), -1
+    return head.replaced(raters=raters and raters.rows(rows))
 
 
 def _move_between_clusters(
