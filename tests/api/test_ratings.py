@@ -128,7 +128,7 @@ def test_a_newcomer_brings_an_offset_and_a_taste(result, tmp_path):
 
 
 def test_a_rated_run_asks_for_comparisons_and_learns_from_them(result):
-    pool = [row | {"prompt": "One question", "response": row["prompt"]} for row in rated([11], 30, 1)]
+    pool = [row | {"prompt": "One question", "response": row["prompt"]} for row in rated([11], 30, 1, True)]
     asked = hetrlhf.ask(result / "best", pool, "p11", 10)
     worth = [[row[f"depth_{side}"] - 1.5 * row[f"tone_{side}"] for side in "ab"] for row in asked]
     answers = [row | {"choice": "a" if a > b else "b"} for row, (a, b) in zip(asked, worth, strict=True)]
