@@ -21,11 +21,20 @@ _LAYOUTS = (
 )
 
 
-def by_layout(table: Table, columns: Mapping[str, str]) -> Iterator[tuple[Table, Mapping[str, str]]]:
-    """A table's rows of each layout, with the `columns` that bear on them. Most tables have one layout."""
+def by_layout(
+    table: Table, columns: Mapping[str, str], judged: bool
+) -> Iterator[tuple[Table, Mapping[str, str]]]:
+    """A table's rows of each layout, with the `columns` that bear on them. Most tables have one layout.
+
+    Unless the rows are `judged`, their ranks are not read.
+    """
     given = {column_name(ours): column_name(theirs) for ours, theirs in columns.items()}
     names = {ours: given.get(ours, ours) for marks, own in _LAYOUTS for ours in (*marks, *own)}
-    names = {ours: theirs for ours, theirs in names.items() if theirs in table.columns}
+    names = {
+        ours: theirs
+        for ours, theirs in names.items()
+        if theirs in table.columns and (judged or ours != "rank")
+    }
     fitting = [(marks, own) for marks, own in _LAYOUTS if names.keys() >= {*marks}]
     rated = not table.columns.keys().isdisjoint(given.get(name, name) for name in MAIN_AXES)
     if len({marks[0] for marks, _ in fitting}) < 2 and not (rated and "rank" in names):

@@ -58,7 +58,7 @@ def read_feedback(
                 tolerance.rows += len(table.broken.causes)
                 tolerance.add(table.broken)
             rows.chunk += 1
-            for part in by_layout(table, columns or {}):
+            for part in by_layout(table, columns or {}, not responses_only):
                 _add_good_rows(rows, *part, tolerance)
             progress.update(len(table))
     tolerance.require_rare()

@@ -98,7 +98,8 @@ class Rows:
         arrays = {"split": _optional(table, "split", _SPLIT, UNSPLIT).array().astype(np.int8)}
         arrays |= self._threads(table, sides)
 
-        self.kind = kind if self.kind in (None, kind) else "mixed"
+        parted = bool(self.kinds) and self.kinds[-1][1] == self.chunk  # its rows are then out of order
+        self.kind = kind if self.kind in (None, kind) and not parted else "mixed"
         self.kinds.append((kind, self.chunk))
         self.unordered |= kind == "rankings" and layouts.is_choice_of_one(table)
         self.notes |= dict.fromkeys([*table.notes, *notes])

@@ -218,6 +218,19 @@ def test_other_heads_learn_a_mixed_table_too(config, settings, most, tmp_path):
     assert hetrlhf.evaluate(tmp_path, comparison_rows([5, 6], 100, 1))["accuracy"] > 0.75
 
 
+def test_rows_keep_their_order_whatever_their_layouts():
+    asked = {"prompt": "p", "annotator": "ana"}
+    pairs = [
+        {"chosen": "a", "rejected": "x"},
+        {"response_a": "b", "response_b": "x", "choice": "a"},
+        {"chosen": "c", "rejected": "x"},
+    ]
+    singles = [{"response": "a", "rating": 1}, {"response": "b", "rank": 1}, {"response": "c", "rating": 2}]
+    for rows in (pairs, singles):
+        feedback = read_feedback([asked | row for row in rows], responses_only=True)
+        assert [feedback.responses[item] for item in feedback.items[:, 0]] == ["a", "b", "c"]
+
+
 def test_files_of_different_kinds_are_one_table(tmp_path):
     asked = {"prompt": "p", "annotator": "ana"}
     tiny.write_rows(
