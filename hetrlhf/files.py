@@ -155,7 +155,7 @@ def _is_output(path: Path) -> bool:
             return "split" in metrics and isinstance(metrics.get("records", metrics.get("prompts")), int)
         file.seek(0)
         for line in file:
-            fields = " ".join(orjson.loads(line))
+            fields = " ".join(dict.keys(orjson.loads(line)))
             generated = _RESPONSE_LINES.fullmatch(fields) and line == _sealed(line.rstrip())
             if not (generated or _OUTPUT_LINES.fullmatch(fields)):
                 return False

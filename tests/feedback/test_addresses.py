@@ -126,3 +126,9 @@ def test_tldr_opens_offline_from_the_hub_s_cache(tmp_path, monkeypatch):
     assert read_feedback("openai/summarize_from_feedback").annotators == ["w1", "w2"]
     with pytest.raises(InputError, match="cannot be downloaded"):
         read_feedback("openai/summarize_from_feedback:axis")
+
+
+def test_a_key_with_a_space_stays_out_of_an_error(address):
+    with pytest.raises(InputError, match="cannot be downloaded") as refusal:
+        read_feedback(address.replace("votes", "absent") + "&note=two words")
+    assert "words" not in str(refusal.value)

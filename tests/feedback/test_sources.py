@@ -78,3 +78,11 @@ def test_an_unknown_name_in_columns_is_refused(row, columns, message):
 def test_an_axis_can_take_another_name():
     feedback = read_feedback([RATED], {"coverage": "Q1", "Annotator": "worker_id"})
     assert (feedback.axes, feedback.annotators) == (["coverage"], ["7"])
+
+
+def test_a_table_named_state_is_read_unless_it_belongs_to_a_saved_dataset(tmp_path):
+    for name in ("state", "city"):
+        write_rows(tmp_path / f"{name}.json", [ROW | {"prompt": name}])
+    assert len(read_feedback(tmp_path)) == 2
+    (tmp_path / "dataset_info.json").write_text("{}")
+    assert read_feedback(tmp_path).prompts == ["city"]

@@ -29,7 +29,8 @@ def downloaded(address: str, lasting: bool = False) -> Iterator[Path]:
                 _kept(address) if lasting else _fetch(address, Path(folder, "table"))
             )
         except Exception as error:  # each protocol raises its own kinds
-            cause = without_secrets(str(error).strip()).partition("\n")[0].partition("?")[0]
+            said = str(error).strip().replace(address, public_name(address))  # a key may hold a space
+            cause = without_secrets(said).partition("\n")[0].partition("?")[0]
             if isinstance(error, FileNotFoundError) and cause == public_name(address):
                 cause = "there is no such file"
             raise InputError(f"{public_name(address)}: cannot be downloaded: {cause}") from None

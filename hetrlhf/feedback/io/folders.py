@@ -17,7 +17,7 @@ _SPLIT_NAME = re.compile(rf"(?:split=)?{SPLIT_WORD.pattern}(?:[-_. ]?\d+(?:-of-\
 _PRISM = {"conversations.jsonl", "utterances.jsonl"}
 _WITHOUT_ROWS = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog|authors|notes|requirements)(\.txt)?|makefile"
-    r"|(dataset_infos?|dataset_dict|state)\.json|thumbs\.db|desktop\.ini"
+    r"|(dataset_infos?|dataset_dict)\.json|thumbs\.db|desktop\.ini"
     r"|.*\.(md|rst|pdf|docx?|html|bib|cff|png|jpe?g|gif|svg|py|pyc|ipynb|r|sh|ya?ml|toml|lock)"
 )
 
@@ -70,7 +70,8 @@ def _visible_files(folder: Path) -> Iterator[Path]:
 
 def _holds_no_rows(path: Path) -> bool:
     blank = not table_suffix(path) and path.is_file() and not path.stat().st_size
-    return blank or bool(_WITHOUT_ROWS.fullmatch(path.name.lower()))
+    of_a_dataset = path.name == "state.json" and path.with_name("dataset_info.json").exists()
+    return blank or of_a_dataset or bool(_WITHOUT_ROWS.fullmatch(path.name.lower()))
 
 
 def _listed(names: Sequence[Path]) -> str:
