@@ -37,7 +37,7 @@ GRIDS = {
 }
 CHOSEN = Path(__file__).with_suffix(".json")
 _ENOUGH_TO_CHOOSE = 600
-_FEW_TEXTS = 100  # steps are then so cheap that PAL may take them all
+_FEW_TEXTS = {"lore": 1000, "pal": 100}  # steps are then so cheap that the peer may take them all
 
 
 def measured(
@@ -64,7 +64,10 @@ def tune(name: str, feedback: Feedback, items: Representation, _: list[int]) -> 
         print(name, peer, settings, f"{found:.3f}", flush=True)
         return found
 
-    grids = GRIDS | {"pal": GRIDS["pal"] | {"patience": [1000 if len(items) < _FEW_TEXTS else 100]}}
+    grids = GRIDS | {
+        peer: GRIDS[peer] | {"patience": [1000]} for peer, few in _FEW_TEXTS.items() if len(items) < few
+    }
+    grids["pal"] = {"patience": [100]} | grids["pal"]
     chosen = {peer: descend(grid, partial(loss, peer)) for peer, grid in grids.items()}
     before = json.loads(CHOSEN.read_text()) if CHOSEN.exists() else {}
     CHOSEN.write_text(json.dumps(before | {name: chosen}, indent=2) + "\n")

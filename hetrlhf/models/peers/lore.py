@@ -15,13 +15,16 @@ class LoRe(BasisHead):
     Args:
         rank: how many linear rewards there are.
         ridge: the penalty on them.
+        patience: see `Head`. The held-out loss may rise for a while, and then fall further.
     """
 
     kind, learning_rate = "lore", 0.1
 
-    def __init__(self, width: int, members: int, rank: int = 2, ridge: float = 0.4) -> None:
+    def __init__(
+        self, width: int, members: int, rank: int = 2, ridge: float = 0.4, patience: int = 100
+    ) -> None:
         super().__init__()
-        self.ridge = ridge
+        self.ridge, self.patience = ridge, patience
         self.rewards = nn.Parameter(0.1 * torch.randn(width, rank))
         self.logits = nn.Parameter(0.1 * torch.randn(members, rank))
 
