@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import demonstrations
+import longer
 import matplotlib.pyplot as plt
 import numpy as np
 
-NAMES = ("first_try", "closed_form", "clusters", "fairness")
+NAMES = ("first_try", "closed_form", "clusters", "fairness", "longer")
 
 
 def plot_fairness(results: dict[str, Any], path: Path) -> None:
@@ -43,7 +44,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("lightning_logs/policy_learning"))
     arguments = parser.parse_args()
     for name in arguments.names or NAMES:
-        results = getattr(demonstrations, name)(arguments.out)
+        results = getattr(longer if name == "longer" else demonstrations, name)(arguments.out)
         print(f"## {name}", *(f"{key}: {json.dumps(value)}" for key, value in results.items()), sep="\n")
         if name == "fairness":
             plot_fairness(results, arguments.out / "fairness.png")

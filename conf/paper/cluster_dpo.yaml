@@ -2,6 +2,7 @@
 model:
   class_path: hetrlhf.modules.ClusterDPO
   init_args:
+    lost_mass_penalty: 0
     clusters: 2
     start: annotator
     backbone:

@@ -2,6 +2,7 @@
 model:
   class_path: hetrlhf.modules.DPO
   init_args:
+    lost_mass_penalty: 0
     backbone:
       name: CarperAI/openai_summarize_tldr_sft
       tokenizer: EleutherAI/gpt-j-6b  # that model comes without one

@@ -2,6 +2,7 @@
 model:
   class_path: hetrlhf.modules.POPDPO
   init_args:
+    lost_mass_penalty: 0
     loss: sampled
     backbone:
       name: CarperAI/openai_summarize_tldr_sft

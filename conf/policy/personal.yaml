@@ -2,14 +2,14 @@
 model:
   class_path: hetrlhf.modules.PersonalPolicy
   init_args:
-    beta: 0.5
+    beta: 0.3
     backbone:
       name: HuggingFaceTB/SmolLM2-135M
-      frozen: 0.7
+      frozen: 0.8
     optimizer:
-      learning_rate: 1.0e-4
+      learning_rate: 2.0e-4
 data:
   batch_size: 16
   grouped: false
 trainer:
-  max_steps: 400
+  max_steps: 200

@@ -85,10 +85,15 @@ class Configured:
             own["max_epochs"] = 1
         if given["accelerator"] == "auto" and not torch.cuda.is_available():
             own["accelerator"] = "cpu"  # and not a Mac's MPS
-        for each in callbacks:
-            if isinstance(each, EarlyStopping | ModelCheckpoint) and "validation/" in (each.monitor or ""):
-                callbacks.append(BestCheckpoint(self.run_dir / BEST_CHECKPOINT, str(each.monitor), each.mode))
-                break
+        monitors = [
+            (str(each.monitor), each.mode)
+            for each in callbacks
+            if isinstance(each, EarlyStopping | ModelCheckpoint) and "validation/" in (each.monitor or "")
+        ]
+        if self.model.monitor and given["enable_checkpointing"] is not False:
+            monitors.append(self.model.monitor)
+        if monitors:
+            callbacks.append(BestCheckpoint(self.run_dir / BEST_CHECKPOINT, *monitors[0]))
         if given["enable_checkpointing"] is not False:
             callbacks.append(LastCheckpoint(self.run_dir / LAST_CHECKPOINT, self.config.checkpoint_minutes))
         has_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)

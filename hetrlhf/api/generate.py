@@ -56,7 +56,8 @@ def generate(
 
     `run` is a policy run or any causal language model. With a `reward` run, each response is the best of
     `best_of`. Both serve each row's own annotator, unless an `annotator` or a `member` (a cluster or an
-    axis) is named; with `alpha` the reward is all members' aggregate. `pessimism` is a confidence level.
+    axis) is named; with `alpha` the reward is all members' aggregate. Texts unlike those judged are
+    marked down; a `pessimism` level doubts the members' weights too, and 0 doubts nothing.
     A steerable policy takes `alpha` by itself too. `profile` adds people to that or to the reward run.
     `template_options` are variables for the policy's chat template.
     """
@@ -72,11 +73,9 @@ def generate(
         raise InputError(
             "best_of, alpha and pessimism choose among samples, so they need a reward run (--reward)"
         )
-    if (top_k is not None and top_k < 1) or (top_p is not None and not 0 < top_p <= 1):
-        raise InputError("top_k must be at least 1, and top_p over 0 and at most 1")
-    check_alpha_and_level(alpha, pessimism)
+    check_alpha_and_level(alpha, pessimism or None)
     best_of = best_of or (1 if reward is None else DEFAULT_BEST_OF)
-    sampling_options.check_sampling(best_of, max_new_tokens, temperature, seed)
+    sampling_options.check_sampling(best_of, max_new_tokens, temperature, seed, top_k, top_p)
     feedback = read_feedback(data, columns, responses_only=True)
     if people := read_profiles(profile):
         if reward is None and not steerable:
@@ -154,8 +153,13 @@ def _best_responses(
             if model:
                 represented = model.represent_samples(prompts, samples.texts)
                 measured = objectives[followed[0]].measure(represented).split(best_of)
+                doubts = objectives[followed[0]].doubts(represented).split(best_of)
             for at, row in ((at, row) for at, key in enumerate(chunk) for row in draws[key]):
-                best = int(objectives[followed[row]].of_candidates(measured[at]).argmax()) if model else 0
+                best = 0
+                if model:
+                    best = int(
+                        objectives[followed[row]].of_candidates(measured[at], None, doubts[at]).argmax()
+                    )
                 responses[row] = samples.texts[at * best_of + best]
                 unfinished += not samples.finished[at, best]
                 cut += samples.items[at * best_of].truncated

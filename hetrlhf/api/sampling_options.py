@@ -26,11 +26,20 @@ _SAMPLES_AT_A_TIME = 4096
 _PLAIN_MODEL_LENGTH = 8192
 
 
-def check_sampling(samples: int, new_tokens: int | None, temperature: float | None, seed: int) -> None:
+def check_sampling(
+    samples: int,
+    new_tokens: int | None,
+    temperature: float | None,
+    seed: int,
+    top_k: int | None = None,
+    top_p: float | None = None,
+) -> None:
     if not 1 <= samples <= MOST_SAMPLES:
         raise InputError(f"a prompt takes 1 to {MOST_SAMPLES:,} samples, not {samples:,}")
     if (new_tokens is not None and new_tokens < 1) or seed < 0 or not 0 <= (temperature or 0) < math.inf:
         raise InputError("max_new_tokens must be at least 1, and temperature and seed cannot be negative")
+    if (top_k is not None and top_k < 1) or (top_p is not None and not 0 < top_p <= 1):
+        raise InputError("top_k must be at least 1, and top_p over 0 and at most 1")
 
 
 def open_policy(

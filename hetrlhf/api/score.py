@@ -24,7 +24,7 @@ from hetrlhf.models.members import default_member
 if TYPE_CHECKING:
     from hetrlhf.models.policy import Policy
     from hetrlhf.models.reward import RewardModel
-    from hetrlhf.models.reward.objective import Rule
+    from hetrlhf.models.reward.objective import Objective, Rule
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +35,7 @@ def score(
     out: str | Path | None = None,
     *,
     alpha: "float | Rule | None" = None,
+    pessimism: float | None = None,
     interval: float | None = None,
     profile: Profiles = None,
     attributes: Source | None = None,
@@ -49,8 +50,10 @@ def score(
     made; in a tie, `response_a` stands as chosen. A policy run gives its implicit reward.
 
     With `alpha`, a number or a rule of your own, every row gets the members' aggregated reward, whoever its
-    annotator. With `interval`, a confidence level, each reward gains its limits: `reward_interval`, or
-    `chosen_` and `rejected_interval`.
+    annotator. It aggregates their lower limits at the level `pessimism`, or at 0 their means.
+
+    With `interval`, a confidence level, each reward gains its limits: `reward_interval`, or `chosen_` and
+    `rejected_interval`.
 
     `profile` adds people to the run. `attributes`, a table like `compare`'s, starts those whom it does not
     know near people like them. `keep` names columns of `data` to copy beside the rewards. The result
@@ -58,6 +61,9 @@ def score(
     """
     require_output_file(out, data)
     opening.check_alpha_and_level(alpha, interval)
+    opening.check_alpha_and_level(None, pessimism or None)
+    if pessimism is not None and alpha is None:
+        raise InputError("pessimism is for an alpha; for one person's lower limit, ask for an interval")
     about = opening.about_run(run, None)
     if about["type"] == "policy" and (alpha is not None or interval is not None):
         raise InputError("a policy's implicit reward has no alpha and no interval; score with its reward run")
@@ -78,7 +84,8 @@ def score(
         if described and alpha is None:
             model = with_strangers(model, feedback.annotators, described)
         opening.report_reading(model, feedback.select(personal))
-        fields_of = partial(_fields, model, alpha=alpha, level=interval)
+        aggregated = None if alpha is None else model.aggregated(alpha, pessimism=pessimism)
+        fields_of = partial(_fields, model, aggregated=aggregated, level=interval)
     rows = [{name: own[at] for name, own in kept.items()} for at in range(len(feedback))]
     for part in feedback.by_kind():
         places = part.rows[:, 0].tolist() if feedback.kind == "mixed" else range(len(rows))
@@ -125,7 +132,7 @@ def _chosen_first(feedback: Feedback) -> np.ndarray:
 
 
 def _fields(
-    model: "RewardModel", feedback: Feedback, alpha: "float | Rule | None", level: float | None
+    model: "RewardModel", feedback: Feedback, aggregated: "Objective | None", level: float | None
 ) -> dict[str, list[Any]]:
     import torch
 
@@ -134,7 +141,6 @@ def _fields(
     head, texts = model.head, model.backbone.represent(feedback)
     items, member = torch.from_numpy(_chosen_first(feedback)), model.member_of(feedback)
     compared = feedback.kind == "comparisons"
-    aggregated = None if alpha is None else model.aggregated(alpha)
     with torch.no_grad():
         rewards = aggregated(texts)[items] if aggregated else head(texts, items, member[:, None])
         names = ["chosen_reward", "rejected_reward"] if compared else ["reward"]

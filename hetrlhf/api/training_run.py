@@ -62,7 +62,7 @@ def train(
     except SIGTERMException:  # with checkpoints off; its exit status would say that the run had finished
         raise SystemExit(128 + signal.SIGTERM) from None
     run_dir = trainer.strategy.broadcast(run_dir)  # each rank has made up its own default name
-    kept, notes = {}, []
+    kept, notes = {}, list(module.notes)
     for best in trainer.callbacks:  # type: ignore[attr-defined]
         if isinstance(best, BestCheckpoint) and (step := best.restore(module)) is not None:
             kept["kept_step"] = step

@@ -15,6 +15,7 @@ from hetrlhf.feedback.ratings import compared
 from hetrlhf.feedback.records import PADDING, Feedback, group_indices
 from hetrlhf.feedback.splits import folds
 from hetrlhf.models.descent import batches_by_member
+from hetrlhf.models.judged import JudgedTexts
 from hetrlhf.models.laplace import Laplace, Observations
 from hetrlhf.models.likelihood import Likelihood
 from hetrlhf.models.pairs import Pairs
@@ -51,6 +52,7 @@ class Head(RatingHead):
     laplace: Laplace | None = None
     held_out_share: Tensor | None = None
     """[2], where more was learned than the posterior covers; see `models.reward.overfitting`."""
+    judged: JudgedTexts | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -303,7 +305,7 @@ class TableHead(Head):
             if isinstance(source, cls)
             else cls(source.replaced(raters=None) if source.raters else source)
         )
-        head = head.replaced(held_out_share=source.held_out_share)
+        head = head.replaced(held_out_share=source.held_out_share, judged=source.judged)
         return head.replaced(table=table.detach(), shares=shares, laplace=None)
 
     def weights(self) -> Tensor:

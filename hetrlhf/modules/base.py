@@ -55,6 +55,8 @@ class FeedbackModule(StepInParts):
     kinds: ClassVar[tuple[Kind, ...]]
     responses_only: ClassVar[bool] = False
     """Whether a table's ranks, ratings and probabilities are ignored."""
+    monitor: ClassVar[tuple[str, str] | None] = None
+    """The validation metric by which `fit` keeps the best weights, and whether its min or its max is best."""
     counts: dict[str, int]
     """For metrics.json: train_records, train_tokens, truncated and dropped."""
     rows: Rows
@@ -77,6 +79,8 @@ class FeedbackModule(StepInParts):
         self.strict_loading = False  # checkpoints leave the frozen weights out
         self.results: dict[str, dict[str, Any]] = {}
         """The latest metrics on each held-out split."""
+        self.notes: list[str] = []
+        """What the run decided for itself, for the log and metrics.json."""
         self.reward_models: list[RewardModel] = []
         """Reward runs that training consults: placed and sharded with the backbone, and not saved."""
         self.sources: dict[str, str] = {}

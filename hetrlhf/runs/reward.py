@@ -13,6 +13,7 @@ from hetrlhf.models.backbone import OTHER_FOLDER, Backbone, BackboneConfig, open
 from hetrlhf.models.columns import Columns
 from hetrlhf.models.config import NO_BACKBONE, Format1Backbone
 from hetrlhf.models.existing_head import ExistingHead
+from hetrlhf.models.judged import JudgedTexts
 from hetrlhf.models.laplace import Laplace
 from hetrlhf.models.representation import Representation
 from hetrlhf.models.reward import RewardModel
@@ -48,6 +49,8 @@ def packed(model: RewardModel) -> tuple[dict[str, Any], dict[str, Tensor]]:
     tensors["trained"] = None if model.trained is None else torch.from_numpy(model.trained)
     for name in _SUMMARIES:
         tensors |= {f"{name}.{key}": own for key, own in getattr(getattr(head, name), "__dict__", {}).items()}
+    if head.judged:
+        tensors |= {f"judged.{name}": own for name, own in head.judged.tensors().items()}
     about = {"head": described(head)} | {name: getattr(model, name) for name in _MEMBERSHIP}
     if model.rated:
         about["rated"] = model.rated
@@ -76,6 +79,7 @@ def unpacked(backbone: Backbone, about: dict[str, Any], tensors: dict[str, Tenso
         setattr(head, name, tensors[name].cpu() if name in tensors else None)
     for name, summary in _SUMMARIES.items():
         setattr(head, name, summary(**under(name)) if under(name) else None)
+    head.judged = JudgedTexts.from_tensors(under("judged")) if under("judged") else None
     if head.count != len(about["members"]):
         raise ValueError(f"its head has {head.count} members, and it names {len(about['members'])}")
     model = RewardModel(backbone, head, **{name: about[name] for name in _MEMBERSHIP})

@@ -49,15 +49,13 @@ def test_score_alpha_aggregates_members_less_their_mean_training_reward(run, mod
     ]
     anchored = member_rewards(model, CANDIDATES) - member_rewards(model, trained).mean(0)
     data = write_rows(tmp_path / "in.jsonl", CANDIDATES)
-    assert (
-        main(["score", str(run), str(data), "--alpha", "-inf", "--interval", "--out", str(tmp_path / "o")])
-        == 0
-    )
+    options = ["--alpha", "-inf", "--pessimism", "0", "--interval", "--out", str(tmp_path / "o")]
+    assert main(["score", str(run), str(data), *options]) == 0
     assert "population" not in capsys.readouterr().err
     worst = [json.loads(line) for line in (tmp_path / "o").read_text().splitlines()]
     np.testing.assert_allclose([row["reward"] for row in worst], anchored.min(1), atol=1e-3)
     assert all(row["reward_interval"][0] < row["reward"] < row["reward_interval"][1] for row in worst)
-    (alone,) = hetrlhf.score(model, CANDIDATES[3:4], alpha=2)
+    (alone,) = hetrlhf.score(model, CANDIDATES[3:4], alpha=2, pessimism=0)
     assert alone["reward"] == pytest.approx(math.log(np.exp(2 * anchored[3]).mean()) / 2, abs=1e-3)
 
 
@@ -76,10 +74,24 @@ def test_a_comparison_has_the_rewards_and_intervals_of_its_two_responses(model, 
     assert (pair["probability"] > 0.5) == (pair["chosen_reward"] > pair["rejected_reward"])
 
 
+def test_a_stored_run_marks_down_what_nobody_judged_wherever_it_is_optimised(run, model):
+    prompt, strange = TEXTS[0][0], ["lorem ipsum " * 40, "No."]
+    texts = [*strange, *(response for asked, response in TEXTS if asked == prompt)]
+    rows = [{"prompt": prompt, "response": text} for text in texts]
+    for rewards in (
+        [row["reward"] for row in hetrlhf.score(run, rows, alpha=-math.inf)],
+        hetrlhf.reward_function(model, member=FIRST)([prompt] * len(texts), texts),
+        model.objective(0).score_candidates(prompt, texts).tolist(),
+    ):
+        assert max(rewards[:2]) < min(rewards[2:])
+    widths = [np.ptp(row["reward_interval"]) for row in hetrlhf.score(model, rows, interval=0.9)]
+    assert min(widths[:2]) > 2 * max(widths[2:])
+
+
 def test_candidates_are_anchored_on_their_own_mean(model):
     rewards = model.score_members("p", ["one", "two"])
     half_gap = (rewards[0] - rewards[1]) / 2
-    found = model.aggregated(-math.inf).score_candidates("p", ["one", "two"])
+    found = model.aggregated(-math.inf, pessimism=0).score_candidates("p", ["one", "two"])
     torch.testing.assert_close(found, torch.stack([half_gap.min(), -half_gap.max()]), atol=1e-3, rtol=0)
 
 
@@ -114,6 +126,8 @@ def test_the_papers_radius_is_too_wide_to_leave_the_reference(model):
         (lambda model: hetrlhf.pessimistic_policy(model, CANDIDATES, FIRST, alpha=0), "only one"),
         (lambda model: hetrlhf.pessimistic_policy(model, CANDIDATES, FIRST, reference=[1]), "each of the 23"),
         (lambda _: hetrlhf.score("no such run", CANDIDATES, alpha=math.nan), "NaN"),
+        (lambda _: hetrlhf.score("no such run", CANDIDATES, pessimism=0.9), "is for an alpha"),
+        (lambda _: hetrlhf.score("no such run", CANDIDATES, alpha=0, pessimism=-1), "between 0 and 1"),
         (lambda _: hetrlhf.score("no such run", CANDIDATES, interval=95), "between 0 and 1"),
     ],
 )
@@ -139,8 +153,8 @@ def test_an_axis_counts_alike_in_any_units(tiny_model, tmp_path):
     close = partial(torch.testing.assert_close, atol=2e-3, rtol=1e-3)
     close(uneven.score_members("p", texts), axes * torch.tensor([10, 0.1]))
     close(uneven.score("p", texts), axes.mean(1))
-    close(uneven.aggregated(-math.inf).score("p", texts), (axes - even.anchors()).amin(1))
-    close(uneven.aggregated(0, anchored=False).score("p", texts), axes @ torch.tensor([5, 0.05]))
+    close(uneven.aggregated(-math.inf, pessimism=0).score("p", texts), (axes - even.anchors()).amin(1))
+    close(uneven.aggregated(0, anchored=False, pessimism=0).score("p", texts), axes @ torch.tensor([5, 0.05]))
     close(uneven.objective(0).score("p", texts), 10 * even.objective(0).score("p", texts))
     close(*(own.objective(None, -1, 0.6).score_candidates("p", texts) for own in (even, uneven)))
     favourite = (axes @ torch.ones(2)).argmax() == torch.arange(len(texts))

@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 import torch
@@ -266,3 +267,31 @@ def test_only_the_files_that_the_manual_names_hold_users_text(config, holders, t
     fit(config, tiny_model(language_head=True), rows, tmp_path, trainer__max_steps=1)
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     assert {path.name.split(".")[0] for path in files if b"PRIVATE" in path.read_bytes()} == holders
+
+
+def test_a_policy_keeps_the_weights_that_held_out_rows_favour_and_says_so(language, tmp_path):
+    pair = {"prompt": "a", "chosen": "b", "rejected": "c", "split": "train"}
+    against = {"prompt": "a a", "chosen": "c", "rejected": "b", "split": "validation"}
+    settings = {"model__optimizer__learning_rate": 1e-3, "trainer__logger": False}
+    short, long = (
+        fit("dpo", language, [pair, against], tmp_path / str(epochs), trainer__max_epochs=epochs, **settings)
+        for epochs in (1, 3)
+    )
+    assert (long.metrics["steps"], long.metrics["kept_step"]) == (3, 1)
+    assert "Kept the weights of step 1" in long.metrics["notes"][-1]
+    assert hetrlhf.score(long.run_dir, [pair]) == hetrlhf.score(short.run_dir, [pair])
+
+
+def test_ppo_holds_its_kl_to_the_number_of_judged_responses(tiny_model, reward_run, votes, tmp_path):
+    prompts = [{"prompt": "Plan.", "split": "train"}, {"prompt": "Go.", "split": "validation"}]
+    settings = {"model__reward__run": reward_run, "model__reward__member": 0, "trainer__logger": False}
+    settings |= {
+        "model__rollout__max_new_tokens": 4,
+        "model__optimizer__learning_rate": 0.1,
+        "model__update__epochs": 8,
+    }
+    metrics = fit("ppo", tiny_model(language_head=True), prompts, tmp_path, **settings).metrics
+    supported, held = math.log(len(set(read_feedback(votes).responses))), metrics["validation"]
+    assert f"Steered the KL to {supported:.1f} nats" in metrics["notes"][-1]
+    assert held["kl"] > supported
+    assert held["objective"] == pytest.approx(held["score"] - held["kl"] + supported, abs=1e-3)

@@ -35,7 +35,7 @@ def test_each_form_of_the_callable_agrees_with_the_members_scores(run):
         ({"alpha": -math.inf}, people, (each - model.anchors()).amin(1)),
         ({"alpha": 0}, {}, (each - model.anchors()).mean(1)),
     ]:
-        rewards = hetrlhf.reward_function(model, **options)(PROMPTS, COMPLETIONS, **columns)
+        rewards = hetrlhf.reward_function(model, pessimism=0, **options)(PROMPTS, COMPLETIONS, **columns)
         assert rewards == pytest.approx(expected.tolist(), abs=1e-4)
 
 
@@ -65,7 +65,7 @@ def test_a_real_trl_step_trains_on_our_rewards(algorithm, alpha, prompt, run, ti
         transformers.AutoConfig.from_pretrained(tiny_model())
     )
     before = policy.lm_head.weight.clone()
-    reward = hetrlhf.reward_function(run, alpha=alpha)
+    reward = hetrlhf.reward_function(run, alpha=alpha, pessimism=0 if alpha is None else None)
     size = {
         "num_generations": 4,
         "per_device_train_batch_size": 4,

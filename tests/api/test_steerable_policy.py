@@ -18,6 +18,7 @@ from hetrlhf.functional.tokens import most_likely
 from hetrlhf.models.backbone import Backbone, BackboneConfig
 from hetrlhf.models.bayesian import fit_bayesian_head
 from hetrlhf.models.reward import RewardModel
+from hetrlhf.modules.policy import personal
 from hetrlhf.runs.folder import save
 from tests import tiny
 
@@ -51,6 +52,7 @@ def reward(tiny_model, tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(tiny_model, reward, tmp_path_factory):
     settings = {"model__reward__run": reward, "model__backbone__frozen": 0, "model__directions": 2}
+    settings["model__beta"] = 0.5
     settings |= {"model__optimizer__learning_rate": 1e-3, "trainer__max_steps": 120, "trainer__logger": False}
     backbone = tiny_model(language_head=True, hidden_size=64, num_hidden_layers=2, initializer_range=0.3)
     return tiny.fit("personal", backbone, ROWS, tmp_path_factory.mktemp("policy"), **settings).run_dir
@@ -72,6 +74,19 @@ def test_one_batch_serves_each_person_their_favourite(run):
 def test_the_implicit_reward_orders_each_person_s_pairs(run):
     extremes = [row for row in ROWS if PLANS[1] not in (row["chosen"], row["rejected"])]
     assert min(row["probability"] for row in hetrlhf.score(run, extremes)) > 0.5
+
+
+def test_among_many_responses_it_learns_the_margins_of_those_never_drawn(
+    tiny_model, reward, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(personal, "_MANY_RESPONSES", len(PLANS))
+    settings = {"model__reward__run": reward, "model__reward__pessimism": 0, "model__backbone__frozen": 0}
+    settings |= {"model__optimizer__learning_rate": 1e-3, "trainer__max_steps": 80, "trainer__logger": False}
+    backbone = tiny_model(language_head=True, hidden_size=64, num_hidden_layers=2, initializer_range=0.3)
+    policy = tiny.fit("personal", backbone, ROWS, tmp_path, model__directions=1, **settings).model
+    lesser = [row for row in ROWS if row["chosen"] == PLANS[1]]
+    found, wanted = ([row["probability"] for row in hetrlhf.score(own, lesser)] for own in (policy, reward))
+    assert min(found) > 0.5 and np.mean(found) == pytest.approx(np.mean(wanted), abs=0.12)
 
 
 def test_a_fair_compromise_gives_the_minority_more_than_the_mean_does(run):

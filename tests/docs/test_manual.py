@@ -96,9 +96,9 @@ def test_a_new_head_likelihood_and_rule_go_through_fit_compare_adapt_and_ppo(sta
     model = hetrlhf.load("lapse-compared/best")
     rewards = model.score_members(first["prompt"], [first["chosen"]])[0] - model.anchors()
     by_hand = page["envy_averse"](rewards, model.member_weights())
-    assert hetrlhf.score(model, [first], alpha=page["envy_averse"])[0]["chosen_reward"] == pytest.approx(
-        float(by_hand), abs=1e-4
-    )
+    assert hetrlhf.score(model, [first], alpha=page["envy_averse"], pessimism=0)[0][
+        "chosen_reward"
+    ] == pytest.approx(float(by_hand), abs=1e-4)
     for run in ("ideal", "lapse"):
         opposed = [row | {"annotator": "simulated-001"} for row in page["labels"]]
         accuracy = (

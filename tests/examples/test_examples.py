@@ -37,11 +37,11 @@ def test_thumbs_learns_two_opposite_tastes_on_new_prompts(tiny_model, tmp_path, 
     scores = hetrlhf.score(tmp_path / "run", unseen)
     right = [(score["reward"] > 0) == row["liked"] for score, row in zip(scores, unseen, strict=True)]
     assert sum(right) / len(right) > 0.9  # one reward for both is right half of the time
-    fair = hetrlhf.score(tmp_path / "run", rows[:800], alpha=0)
+    fair = hetrlhf.score(tmp_path / "run", rows[:800], alpha=0, pessimism=0)
     assert sum(row["reward"] for row in fair) / 800 == pytest.approx(0, abs=1e-3)
 
 
-def test_ppo_raises_the_worst_quarters_reward(tiny_model, tmp_path, monkeypatch):
+def test_ppo_raises_the_worst_quarters_lower_limit(tiny_model, tmp_path, monkeypatch):
     model = tiny_model(language_head=True)
     votes = write_rows(tmp_path / "votes.jsonl", simulated_rows(annotators=8, labels=30, prompts=40))
     reward = fit(
@@ -54,8 +54,10 @@ def test_ppo_raises_the_worst_quarters_reward(tiny_model, tmp_path, monkeypatch)
 
     def rewards(policy):
         rows = hetrlhf.generate(policy, [{"prompt": "Plan a 2-day trip to Oslo."}] * 400, max_new_tokens=16)
-        return reward.model.score_members(rows[0]["prompt"], [row["response"] for row in rows])
+        texts, items = reward.model.represent(rows[0]["prompt"], [row["response"] for row in rows])
+        means = reward.model.head.all_members(texts).detach()[items]
+        return means, means - reward.model.objective(None).doubts(texts)[items]
 
-    before, after = rewards(model), rewards(tmp_path / "policy")
-    before, after = (rule(each - before.mean(0), torch.full((8,), 1 / 8)) for each in (before, after))
+    (means, before), (_, after) = rewards(model), rewards(tmp_path / "policy")
+    before, after = (rule(each - means.mean(0), torch.full((8,), 1 / 8)) for each in (before, after))
     assert after.mean() - before.mean() > 3 * ((before.var() + after.var()) / 400).sqrt()

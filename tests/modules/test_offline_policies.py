@@ -11,6 +11,7 @@ from hetrlhf import InputError
 from hetrlhf.data import FeedbackDataModule
 from hetrlhf.feedback.pooled import pooled_opinions
 from hetrlhf.feedback.read import read_feedback
+from hetrlhf.functional.tilting import lost_mass
 from hetrlhf.models.config import BackboneConfig
 from hetrlhf.models.policy import REFERENCE, Policy
 from hetrlhf.models.policy.sampling import sample
@@ -87,24 +88,34 @@ def test_the_first_loss_is_ln_2_despite_dropout_and_every_weight_gets_a_gradient
 
 
 def test_dpo_loss_by_hand(language):
-    rows = [
-        {"prompt": "a", "chosen": "b c", "rejected": "d", "split": split} for split in ("train", "validation")
-    ]
+    trained = {"prompt": "a", "chosen": "b c", "rejected": "d", "split": "train"}
     module = DPO(0.3, backbone=BackboneConfig(language, 0.5), optimizer=OptimizerConfig(1e-2))
-    train(module, FeedbackDataModule(rows), max_epochs=4)
-    reference = transformers.AutoModelForCausalLM.from_pretrained(language)
-    chosen, rejected = (
-        (
-            words.plain_log_probability(module.policy.model, [2], ids)
-            - words.plain_log_probability(reference, [2], ids)
-        ).sum()
-        for ids in ([3, 4, 1], [5, 1])
+    train(
+        module,
+        FeedbackDataModule([trained, trained | {"chosen": "d d", "split": "validation"}]),
+        max_epochs=4,
     )
-    assert chosen - rejected > 1
-    expected = math.log1p(math.exp(-0.3 * (chosen - rejected)))
-    assert module.results["validation"] == pytest.approx(
-        {"records": 1, "loss": expected, "accuracy": 1}, abs=1e-5
+    pairs = [([3, 4, 1], [5, 1]), ([5, 5, 1], [5, 1])]
+    now, before = (
+        torch.tensor([[words.plain_log_probability(model, [2], ids).sum() for ids in own] for own in pairs])
+        for model in (module.policy.model, transformers.AutoModelForCausalLM.from_pretrained(language))
     )
+    learned, held = (-(now - before).diff()[:, 0]).tolist()
+    lost, log_loss = math.log(before[1].exp().sum() / now[1].exp().sum()), math.log1p(math.exp(-0.3 * held))
+    assert learned > 1 and lost > 1
+    expected = {
+        "records": 1,
+        "loss": log_loss + 0.05 * lost,
+        "log_loss": log_loss,
+        "accuracy": float(held > 0),
+    }
+    assert module.results["validation"] == pytest.approx(expected, abs=1e-5)
+
+
+def test_lost_mass_ignores_padding_and_any_gain():
+    now, before = torch.tensor([[[0.1, 0.2, 0.9], [0.5, 0.1, 0.1]], [[0.3, 0.3, 0.1], [0.1, 0.2, 0.1]]]).log()
+    real = torch.tensor([[True, True, False], [True, True, True]])
+    assert lost_mass(now, before, real).tolist() == pytest.approx([math.log(2), 0])
 
 
 def test_the_reference_cache_serves_only_the_same_weights_and_tokens(

@@ -19,6 +19,7 @@ from hetrlhf.modules import FeedbackModule
 from hetrlhf.runs import folder
 from hetrlhf.runtime import cache
 from hetrlhf.training import checkpoint_files
+from hetrlhf.training.last_checkpoint import LastCheckpoint
 from tests import tiny
 from tests.modules import cases
 from tests.processes import run_ranks, run_together
@@ -69,7 +70,9 @@ MISHAPS = {
     None: lambda: None,
     "cache write": kill_in_cache_write,
     "step": lambda: before_call(4, FeedbackModule, "on_after_backward", kill),
-    "checkpoint": lambda: before_call(2, os, "fsync", kill_half_written),
+    "checkpoint": lambda: before_call(
+        2, LastCheckpoint, "_save", lambda *_: before_call(1, os, "fsync", kill_half_written)
+    ),
     "config": lambda: before_call(1, os, "replace", kill),
     "model": lambda: before_call(1, folder, "write_manifest", kill),
     "commit": lambda: before_call(2, checkpoint_files, "_remove_shards", kill),
@@ -109,7 +112,7 @@ def step_of(run):
 
 def assert_tidy(run):
     assert [path.name for path in run.rglob(".*")] == []
-    assert len(list(run.glob("checkpoints/*.shards/*"))) <= 1
+    assert all(len(list(shards.iterdir())) <= 1 for shards in run.glob("checkpoints/*.shards"))
 
 
 @pytest.fixture(scope="module")

@@ -143,7 +143,7 @@ def test_a_checkpoint_from_two_ranks_goes_on_in_one_process(inputs, out, tmp_pat
     assert cases.checkpoint_of(run)["global_step"] == 2
     cases.fit(inputs, case, run, resume=True)
     cases.assert_same_run(run, out / f"{case}-alone", 1e-3)
-    assert [path.name for path in (run / "checkpoints").iterdir()] == ["last.ckpt"]
+    assert [path.name for path in run.glob("checkpoints/last*")] == ["last.ckpt"]
 
 
 def test_only_the_first_rank_prints_notes(seen):

@@ -25,7 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="serve all members: -inf for the worst off, 0 for the mean",
     )
     parser.add_argument(
-        "--pessimism", type=float, metavar="LEVEL", help="pick by the reward's lower limit at this confidence"
+        "--pessimism",
+        type=float,
+        metavar="LEVEL",
+        help="doubt the weights too, at this confidence; 0 does not even mark down unfamiliar texts",
     )
     parser.add_argument("--temperature", type=float, help="0 is greedy (default: the run's own, usually 1)")
     parser.add_argument("--top_k", type=int, metavar="K", help="sample among the K likeliest tokens")

@@ -15,6 +15,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="aggregate all members instead: -inf is the worst-off member's reward, 0 the mean, inf the best",
     )
     parser.add_argument(
+        "--pessimism",
+        type=float,
+        metavar="LEVEL",
+        help="with --alpha: aggregate the lower limits at this confidence (default: 0.8); 0 takes the means",
+    )
+    parser.add_argument(
         "--interval",
         type=float,
         nargs="?",

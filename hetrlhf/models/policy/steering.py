@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from hetrlhf.functional.tilting import tilted
+from hetrlhf.models.head import POPULATION
 from hetrlhf.models.representation import Representation
 from hetrlhf.models.reward import RewardModel
+from hetrlhf.models.reward.doubt import Doubt
 from hetrlhf.models.reward.newcomers import cluster_centres
 from hetrlhf.models.reward.objective import Rule
 
@@ -35,7 +37,9 @@ class Steering:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, reward: RewardModel, texts: Representation, prompt: Tensor, count: int) -> Self:
+    def of(
+        cls, reward: RewardModel, texts: Representation, prompt: Tensor, count: int, pessimism: float | None
+    ) -> Self:
         """The `count` directions in which people differ most on these texts, each of a `prompt` [items]."""
         mean, covariance = (own.detach().double() for own in reward.head.prior())
         root, prompt = torch.linalg.cholesky(covariance), prompt.unique(return_inverse=True)[1]
@@ -48,7 +52,7 @@ class Steering:
         projection, directions, spread = (pad(own.float(), (0, count - len(spread))) for own in parts)
         nothing = torch.zeros(0)
         found = cls(mean.float(), projection, directions, spread, nothing, prompt, nothing, nothing, nothing)
-        return replace(found, support=found.basis(reward, texts)).following(reward)
+        return replace(found, support=found.basis(reward, texts, pessimism)).following(reward)
 
     @torch.no_grad()
     def following(self, reward: RewardModel) -> Self:
@@ -62,9 +66,12 @@ class Steering:
         )
 
     @torch.no_grad()
-    def basis(self, reward: RewardModel, texts: Representation) -> Tensor:
-        """[items, 1 + directions]."""
+    def basis(self, reward: RewardModel, texts: Representation, pessimism: float | None) -> Tensor:
+        """[items, 1 + directions]. Everyone takes the population's `Doubt`, so that rewards stay linear."""
         scores, gradients = _at_mean(reward, texts, self.mean)
+        scores = scores - Doubt.of(reward.head, texts, pessimism)(
+            torch.arange(len(texts)), torch.tensor(POPULATION)
+        )
         return torch.cat([scores[:, None], gradients @ self.directions], 1)
 
     def compromise(self, rule: Rule, beta: float) -> Tensor:

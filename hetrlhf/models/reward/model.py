@@ -20,6 +20,7 @@ from hetrlhf.models.backbone import Backbone
 from hetrlhf.models.head import POPULATION, Head
 from hetrlhf.models.members import EVERYONE, find_member, require_exact_ids
 from hetrlhf.models.representation import Representation
+from hetrlhf.models.reward.doubt import judged_texts
 from hetrlhf.models.reward.history import History
 from hetrlhf.models.reward.objective import Objective, Rule, as_rule
 from hetrlhf.models.reward.soundness import require_sound
@@ -162,7 +163,8 @@ class RewardModel(nn.Module):
     ) -> Objective:
         """What a policy follows: one member's reward or, for None, all members' under `alpha` or a rule.
 
-        `pessimism` is a confidence level, to take the worst weights in each member's confidence set.
+        Each reward is its lower limit, which falls with a text's distance from those judged. A `pessimism`
+        level also takes the worst weights in each member's confidence set, and 0 takes rewards as they are.
         """
         members = slice(len(self.members)) if member is None else slice(member, member + 1)
         shares = self.member_weights() if member is None else torch.ones(1)
@@ -170,12 +172,17 @@ class RewardModel(nn.Module):
         return Objective(self.head, self.represent, members, shares, rule, pessimism)
 
     def aggregated(
-        self, alpha: float | Rule, weights: Tensor | None = None, anchored: bool = True
+        self,
+        alpha: float | Rule,
+        weights: Tensor | None = None,
+        anchored: bool = True,
+        pessimism: float | None = None,
     ) -> Objective:
         """One reward for all members: their minimum at alpha = -inf, mean at 0, maximum at inf, or a rule's.
 
         `weights` [members] replaces `member_weights`. Unless `anchored`, each member's arbitrary offset
         decides how much it counts; only axes rated on one scale have offsets that mean something.
+        `pessimism` is as in `objective`.
         """
         if anchored and len(self.members) > 1 and self.head.mean_basis is None and self.head.sample is None:
             raise InputError(
@@ -184,7 +191,8 @@ class RewardModel(nn.Module):
             )
         shares = member_shares(self.member_weights() if weights is None else weights, self.anchors())
         rule = as_rule(alpha, self.head.scales if anchored else None)
-        return replace(self.objective(None), rule=rule, weights=shares.float(), anchored=anchored)
+        everyone = self.objective(None, pessimism=pessimism)
+        return replace(everyone, rule=rule, weights=shares.float(), anchored=anchored)
 
     def unseen_rows(self, feedback: Feedback) -> int:
         """How many input rows name an annotator who was not in training, or none where that matters."""
@@ -198,6 +206,7 @@ class RewardModel(nn.Module):
         """Keep what later commands need to know about the training records, and none of their text."""
         require_sound(self.head, representation[:8], len(self.members))
         self.head.summarise(representation, training, self.member_of(training))
+        self.head.judged = judged_texts(self.head, representation, training)
         self.trained = trained_keys(training)
 
     @torch.no_grad()

@@ -1,7 +1,7 @@
 """One reward from a run's members: one of theirs or an aggregate (Eq 4.1), pessimistic or not."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,10 @@ from hetrlhf.functional.aggregation import aggregate_rewards, anchor_rewards
 from hetrlhf.functional.numerics import checked_alpha
 from hetrlhf.models.head import Head, by_chunks
 from hetrlhf.models.representation import Representation
+from hetrlhf.models.reward.doubt import DEFAULT_PESSIMISM, Doubt
 from hetrlhf.models.reward.uncertainty import member_ellipsoid, reward_intervals
+
+_SCORES_AT_ONCE = 2**18
 
 Rule = Callable[[Tensor, Tensor], Tensor]
 """From anchored rewards [..., members] and the members' shares [members] to one reward [...]."""
@@ -46,7 +49,11 @@ class Objective:
     def __call__(self, representation: Representation) -> Tensor:
         """[items]. An item's reward does not depend on the other items."""
         rewards = self.head.anchored_rewards if self.anchored else self.head.all_members
-        return by_chunks(lambda own: self._aggregate(rewards(own)), representation, self._count)
+        doubt = Doubt.of(self.head, representation, self.pessimism)
+        chunks = torch.arange(len(representation)).split(max(_SCORES_AT_ONCE // self._count, 1))
+        return torch.cat(
+            [self._aggregate(rewards(representation[at]) - doubt.all_members(at)) for at in chunks]
+        )
 
     @torch.no_grad()
     def score(self, prompt: Any, responses: Sequence[str]) -> Tensor:
@@ -64,7 +71,9 @@ class Objective:
         `reference` [responses] weights the mean.
         """
         representation, items = self.represent(prompt, responses)
-        return self.of_candidates(self.measure(representation)[items], reference)
+        return self.of_candidates(
+            self.measure(representation)[items], reference, self.doubts(representation)[items]
+        )
 
     @torch.no_grad()
     def intervals(self, representation: Representation, level: float = 0.95) -> Tensor:
@@ -78,20 +87,32 @@ class Objective:
             return self._aggregate(limits.view(len(own), -1, 2).mT - anchors)
 
         # Limits are found a member at a time, so the chunks are better few.
-        return by_chunks(aggregated, representation, self._count // 4 + 1)
+        low, high = by_chunks(aggregated, representation, self._count // 4 + 1).T
+        if self.pessimism != 0:  # a pessimistic reward may lie under what the posterior allows
+            surer = replace(self, pessimism=max(each_level, self.pessimism or DEFAULT_PESSIMISM))
+            low = low.minimum(surer(representation))
+        return torch.stack([low, high], 1)
 
     @torch.no_grad()
     def measure(self, representation: Representation) -> Tensor:
-        """All members' anchored rewards, and under pessimism then their gradients: [items, columns].
+        """All members' anchored rewards, and at a `pessimism` level then their gradients: [items, columns].
 
         Less its mean over any texts, this is the same anchored on those texts.
         """
         rewards = self.head.anchored_rewards(representation)
-        if self.pessimism is None:
+        if not self.pessimism:
             return rewards
         return torch.cat(
             [rewards, self.head.gradients(representation, torch.arange(self._count)).flatten(1)], 1
         )
+
+    def doubts(self, representation: Representation) -> Tensor:
+        """What `marked_down` takes: [items, members]."""
+        return Doubt.of(self.head, representation, self.pessimism).all_members()
+
+    def marked_down(self, measured: Tensor, doubts: Tensor) -> Tensor:
+        """[..., columns], [..., members] -> [..., columns]. Anchors are not, or odd texts would move them."""
+        return measured - torch.nn.functional.pad(doubts, (0, measured.shape[-1] - self._count))
 
     def member_rewards(self, measured: Tensor) -> Tensor:
         """[..., columns] -> [..., members]."""
@@ -100,10 +121,10 @@ class Objective:
     def of_policy(self, measured: Tensor) -> Tensor:
         """Rewards of one policy's samples: [..., columns] -> [...].
 
-        Under pessimism each member's weights are the worst for the policy as a whole. For one member the
-        rewards' mean is then theta . v - rho |v|, where v is their mean gradient (Eq F.2).
+        At a `pessimism` level each member's weights are the worst for the policy as a whole. For one member
+        the rewards' mean is then theta . v - rho |v|, where v is their mean gradient (Eq F.2).
         """
-        if self.pessimism is None:
+        if not self.pessimism:
             return self._aggregate(measured)
         with torch.inference_mode(False), torch.enable_grad():
             rewards, gradients = self._parts(measured.clone())
@@ -116,10 +137,13 @@ class Objective:
         worst = torch.stack(list(map(Ellipsoid.lowest_head, self._sets, directions)))
         return under(worst.float() - self._table)
 
-    def of_candidates(self, measured: Tensor, reference: Tensor | None = None) -> Tensor:
+    def of_candidates(
+        self, measured: Tensor, reference: Tensor | None = None, doubts: Tensor | None = None
+    ) -> Tensor:
         """The value of choosing each candidate, anchored on their mean: [..., n, columns] -> [..., n]."""
         measured = anchor_rewards(measured, reference)
-        if self.pessimism is None:
+        measured = measured if doubts is None else self.marked_down(measured, doubts)
+        if not self.pessimism:
             return self._aggregate(measured)
         rewards, gradients = self._parts(measured)
         each = zip(self._sets, gradients.expand(*rewards.shape, -1).unbind(-2), self._table, strict=True)

@@ -2,15 +2,15 @@
 
 import math
 from dataclasses import replace
-from statistics import NormalDist
 
 import torch
 from torch import Tensor
 
-from hetrlhf.convex.confidence import calibrated_radius, checked_level, share_limits
+from hetrlhf.convex.confidence import calibrated_radius, share_limits
 from hetrlhf.convex.ellipsoid import Ellipsoid
 from hetrlhf.models.head import Head, with_population
 from hetrlhf.models.representation import Representation
+from hetrlhf.models.reward.doubt import deviations, spreads
 
 _NEGLIGIBLE = 1e-8  # of the largest variance
 
@@ -34,10 +34,16 @@ def member_ellipsoid(head: Head, member: int, level: float, bound: float | None 
 def reward_intervals(
     head: Head, representation: Representation, item: Tensor, member: Tensor, level: float = 0.95
 ) -> Tensor:
-    """Limits that hold each score with probability `level`: [n] twice -> [n, 2]."""
-    z = -NormalDist().inv_cdf((1 - checked_level(level)) / 2)
-    limits = head(representation, item, member)[:, None] + head.reward_errors(representation, item, member, z)
-    return _with_overfitting(head, limits, member, level)
+    """Limits that hold each score with probability `level`: [n] twice -> [n, 2].
+
+    The posterior speaks for texts like those judged, and the limits widen with any further novelty.
+    """
+    errors = head.reward_errors(representation, item, member, z := deviations(level))
+    if head.judged is not None:
+        members, whose = member.unique(return_inverse=True)
+        widening = z * (head.judged.novelty(representation) - 1).relu()[item] * spreads(head, members)[whose]
+        errors = errors.hypot(widening[:, None]) * torch.tensor([-1, 1])
+    return _with_overfitting(head, head(representation, item, member)[:, None] + errors, member, level)
 
 
 def _with_overfitting(head: Head, limits: Tensor, member: Tensor, level: float) -> Tensor:

@@ -15,7 +15,10 @@ from hetrlhf.runtime.tokens import Tokens
 from hetrlhf.training.bank import TokenBank
 
 _SOME_ITEMS = 512
+_ENOUGH_CHOICE = 32
 
+Key = tuple[int, int]
+"""A split and a prompt."""
 Offer = tuple[list[Tokens], list[str]]
 
 
@@ -25,25 +28,44 @@ class Candidates(TokenBank):
     backbone: SteerablePolicy
 
     def __init__(
-        self, policy: SteerablePolicy, feedback: Feedback, reward: RewardModel, samples: int, new_tokens: int
+        self,
+        policy: SteerablePolicy,
+        feedback: Feedback,
+        reward: RewardModel,
+        samples: int,
+        new_tokens: int,
+        pessimism: float | None,
     ) -> None:
         super().__init__(policy, feedback)
         self.feedback, self.reward, self.samples, self.new_tokens = feedback, reward, samples, new_tokens
-        self._items: dict[tuple[int, int], list[int]] = {}
+        self._items: dict[Key, list[int]] = {}
         splits = np.broadcast_to(feedback.split[:, None], feedback.items.shape)
         for split, item in np.unique(np.stack([splits, feedback.items], -1).reshape(-1, 2), axis=0).tolist():
             if item != PADDING:
                 self._items.setdefault((split, int(feedback.item_prompt[item])), []).append(item)
-        self._scored: dict[tuple[int, int], tuple[list[Tokens], Tensor]] = {}
+        self.pessimism = pessimism
+        self._keys: dict[int, list[Key]] = {}
+        for key in self._items:
+            self._keys.setdefault(key[0], []).append(key)
+        self._scored: dict[Key, tuple[list[Tokens], Tensor]] = {}
 
-    def of(self, records: Feedback, epoch: int) -> list[tuple[list[Tokens], Tensor]]:
-        """For each record: its prompt's responses, and their steering's basis [responses, 1 + directions]."""
-        keys = list(zip(records.split.tolist(), records.prompt.tolist(), strict=True))
+    def of(self, keys: list[Key], epoch: int) -> list[tuple[list[Tokens], Tensor]]:
+        """For each prompt: its responses, and their steering's basis [responses, 1 + directions]."""
         scored = self._scored if self._items else {}
         missing = [key for key in dict.fromkeys(keys) if key not in scored]
         for key, (tokens, texts) in zip(missing, self._offers(missing, epoch), strict=True):
-            scored[key] = tokens, self.backbone.steering.basis(self.reward, self._represented(key, texts))
+            represented = self._represented(key, texts)
+            scored[key] = tokens, self.backbone.steering.basis(self.reward, represented, self.pessimism)
         return [scored[key] for key in keys]
+
+    def with_others(self, key: Key, random: np.random.Generator) -> list[Key]:
+        """A table's prompt, and as many others of its split as give a wide choice of responses."""
+        keys, others = [key], self._keys.get(key[0], [])
+        for at in random.choice(len(others), min(len(others), _ENOUGH_CHOICE), replace=False):
+            if sum(len(self._items[own]) for own in keys) >= _ENOUGH_CHOICE:
+                break
+            keys += [others[at]] * (others[at] != key)
+        return keys
 
     def some(self, records: Feedback) -> tuple[Representation, Tensor]:
         """The responses to a seeded sample of the records' prompts, and each one's prompt [items]."""
@@ -55,7 +77,7 @@ class Candidates(TokenBank):
         texts = [self._represented(key, own[:_SOME_ITEMS]) for key, (_, own) in offers]
         return Representation.joined(texts), torch.repeat_interleave(torch.tensor(list(map(len, texts))))
 
-    def _offers(self, keys: list[tuple[int, int]], epoch: int) -> list[Offer]:
+    def _offers(self, keys: list[Key], epoch: int) -> list[Offer]:
         if self._items:
             return [
                 ([self.tokens[item] for item in own], [self.feedback.responses[item] for item in own])
@@ -69,5 +91,5 @@ class Candidates(TokenBank):
         starts = range(0, len(drawn.items), self.samples)
         return [(drawn.items[at : at + self.samples], drawn.texts[at : at + self.samples]) for at in starts]
 
-    def _represented(self, key: tuple[int, int], texts: list[str]) -> Representation:
+    def _represented(self, key: Key, texts: list[str]) -> Representation:
         return self.reward.represent_samples([self.feedback.prompts[key[1]]], texts)

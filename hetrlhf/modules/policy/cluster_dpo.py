@@ -151,13 +151,13 @@ class ClusterDPO(DPO):
             self._settled = False
 
     def _own_loss(self, records: Feedback, member: int) -> Tensor:
-        losses = super().record_metrics(records, member)["loss"]
-        self._scored.append((records.annotator, member, losses.detach().cpu()))
-        return losses[torch.from_numpy(self.membership.cluster_of(records) == member)].sum()
+        metrics = super().record_metrics(records, member)
+        self._scored.append((records.annotator, member, metrics["log_loss"].detach().cpu()))
+        return metrics["loss"][torch.from_numpy(self.membership.cluster_of(records) == member)].sum()
 
     def _score(self, parts: list[Feedback]) -> None:
         for member, metrics in self._metrics_by_member(parts).items():
-            self._scored.append((parts[member].annotator, member, metrics["loss"].cpu()))
+            self._scored.append((parts[member].annotator, member, metrics["log_loss"].cpu()))
 
     @torch.no_grad()
     def _metrics_by_member(self, parts: list[Feedback]) -> dict[int, dict[str, Tensor]]:

@@ -46,6 +46,8 @@ class PreviewConfig:
 class OfflinePolicy(PolicyModule):
     """A subclass gives `record_metrics`, among them the loss."""
 
+    monitor = ("validation/loss", "min")
+
     def __init__(self, preview: PreviewConfig | None = None, **common: Any) -> None:
         """
         Args:

@@ -1,6 +1,7 @@
 """PPO on a reward run: for one member (Alg 1, 5, 6), for each cluster (Alg 2), or for all (Alg 4)."""
 
 import logging
+import math
 from collections import Counter
 from typing import Any
 
@@ -35,6 +36,7 @@ class PPO(PolicyModule):
 
     kinds = ("prompts", "demonstrations", "comparisons")
     responses_only = True
+    monitor = ("validation/objective", "max")
 
     def __init__(
         self,
@@ -83,6 +85,13 @@ class PPO(PolicyModule):
         self.policy = Policy(self.source_config(), names, served, self.rollout.temperature)
         self.critics = nn.ModuleList(Critic(self.policy.width) for _ in names)
         self.betas = [self.kl.beta] * len(names)
+        self.kl_target = self.kl.target
+        if self.kl_target and model.head.judged and self.reward.pessimism != 0:
+            # So much is enough to settle on any one of them, and more can only buy texts that nobody judged.
+            supported = math.log(judged := int(model.head.judged.responses))
+            if supported < self.kl_target:
+                self.kl_target = supported
+                self.notes = [f"Steered the KL to {supported:.1f} nats, as {judged:,} responses were judged."]
 
     def make_bank(self, feedback: Feedback) -> Episodes:
         return Episodes(self.policy, self.reward_models[0], self.objectives, self.reward, self.rollout)
@@ -131,6 +140,7 @@ class PPO(PolicyModule):
             with torch.autocast(self.device.type, enabled=False):
                 *_, metrics, _ = self._play(batch, member, [run_seed(), 1])
             self.tally.add(of_policy(self.policy.members, member, metrics))  # every rank has all the samples
+            self.tally.add({"objective": self._net_score(metrics)})
         self.policy.trunks = held
 
     test_step = validation_step
@@ -172,6 +182,11 @@ class PPO(PolicyModule):
         metrics = sample_metrics(samples, experience.log_ratios.sum(1)) | {"score": scores}
         return samples, experience, metrics, self.objectives[member].member_rewards(measured)
 
+    def _net_score(self, metrics: dict[str, Tensor]) -> Tensor:
+        """Less the KL's cost at a fixed beta; or else less each nat over the target, since beta moves: []."""
+        score, kl = metrics["score"].mean(), metrics["kl"].mean()
+        return score - (self.kl.beta * kl if self.kl_target is None else (kl - self.kl_target).relu())
+
     def _collect(self, batch: Batch, member: int, rollout: int) -> list[Minibatch]:
         samples, experience, measured, rewards = self._play(
             batch, member, [run_seed(), 2, self.current_epoch, rollout]
@@ -185,7 +200,7 @@ class PPO(PolicyModule):
         minibatches = experience.minibatches(
             ppo.against_other_samples(measured["score"]).flatten(), self.betas[member]
         )
-        if self.kl.target is not None:
+        if self.kl_target is not None:
             rate = min(len(samples.items) / self.kl.horizon, 1)
-            self.betas[member] = ppo.adapted_beta(self.betas[member], metrics["kl"], self.kl.target, rate)
+            self.betas[member] = ppo.adapted_beta(self.betas[member], metrics["kl"], self.kl_target, rate)
         return minibatches

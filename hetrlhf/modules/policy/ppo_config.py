@@ -25,9 +25,10 @@ class RewardConfig:
         member: an annotator, cluster or axis (Alg 1, 5, 6); or `each`, for a policy for every member (Alg 2).
         alpha: aggregate all members (Alg 4): -inf is the worst-off member's reward, 0 the mean, inf the best.
         rule: aggregate by this function of rewards [..., members] and weights [members] instead.
-        pessimism: a confidence level, such as 0.9: optimise the worst reward in the confidence set.
-        anchor_samples: an aggregate or pessimistic reward is measured from the reference's responses to
-            the same prompt. Each rollout on a prompt adds this many, until it has 256.
+        pessimism: by default, texts unlike those judged are marked down. A confidence level, such as 0.9,
+            also takes the worst weights in the confidence set; 0 takes rewards as they are.
+        anchor_samples: an aggregate, or a reward at a pessimism level, is measured from the reference's
+            responses to the same prompt. Each rollout on a prompt adds this many, until it has 256.
         missing_eos_penalty: taken from the score of a response that does not end within max_new_tokens.
         length_penalty: taken from the score for each token.
     """
@@ -46,7 +47,7 @@ class RewardConfig:
             raise InputError("give only one of model.reward.member, model.reward.alpha and model.reward.rule")
         if self.alpha is not None:
             checked_alpha(self.alpha)
-        if self.pessimism is not None:
+        if self.pessimism:
             checked_level(self.pessimism)
         require_at_least(self, "model.reward", anchor_samples=1, missing_eos_penalty=0, length_penalty=0)
 
@@ -125,7 +126,8 @@ class KLConfig:
 
     Args:
         beta: its coefficient, to begin with.
-        target: the KL of a response, in nats, that beta is steered to; null keeps beta fixed.
+        target: the KL of a response, in nats, that beta is steered to; null keeps beta fixed. It is
+            lowered to the log of the number of responses that were judged, unless pessimism is 0.
         horizon: in episodes; beta changes by at most a fifth over this many, or in one rollout.
     """
 

@@ -38,7 +38,7 @@ class Episodes:
     ) -> None:
         self.policy, self.model, self.objectives = policy, model, objectives
         self.reward, self.rollout = reward, rollout
-        self.anchored = len(objectives[0].weights) > 1 or reward.pessimism is not None
+        self.anchored = len(objectives[0].weights) > 1 or bool(reward.pessimism)
         self.anchors: dict[int, Tensor] = {}
         self.anchor_counts: Counter[int] = Counter()
 
@@ -79,7 +79,10 @@ class Episodes:
         prompts, seeds = [known[prompt] for prompt in own], [[*own[prompt], prompt] for prompt in own]
         samples = sample(self.policy, prompts, count, self.rollout.max_new_tokens, seeds, member)
         if own:
-            measured = self.objectives[0].measure(self.model.represent_samples(prompts, samples.texts))
+            objective, texts = self.objectives[0], self.model.represent_samples(prompts, samples.texts)
+            measured = objective.measure(texts)
+            if member != REFERENCE:
+                measured = objective.marked_down(measured, objective.doubts(texts))
         spans = [slice(at * count, (at + 1) * count) for at in range(len(own))]
         rows = [
             (prompt, samples.items[span], samples.texts[span], samples.finished[at], measured[span].clone())
