@@ -99,7 +99,7 @@ def simulated(options: Any) -> None:
 def two_camps(policy: Any, names: list[str]) -> None:
     """The policy's people give way to 14 of one taste and 6 of another, with 40 labels each."""
     random, rows = np.random.default_rng(0), []
-    for who in np.arange(20).repeat(40):
+    for who in np.arange(20).repeat(40).tolist():
         pair = random.choice(len(PLANS), 2, replace=False)
         if -np.diff(CAMPS[pair, int(who >= 14)])[0] + 0.5 * random.logistic() < 0:
             pair = pair[::-1]

@@ -219,7 +219,8 @@ class PackedModel(nn.Module):
             return None
         if (latest := self._latest_trunk) and latest[0] == pack and latest[1].device == self.model.device:
             return latest[1]
-        pieces = _pieces(pack) if self.cache else {}
+        placed = _pieces(pack) if self.cache else []
+        pieces = dict(placed)
         found = self.cache.get(pieces) if self.cache else {}
         missing = {key: path for key, path in pieces.items() if key not in found}
         if missing or not found:
@@ -229,9 +230,10 @@ class PackedModel(nn.Module):
             states = torch.zeros(size, dtype=self.passes.dtype, device=self.model.device)
         if found:
             # Pieces overlap where texts part inside one, and a device writes repeated rows in any order.
-            distinct = np.unique(np.concatenate([pieces[key] for key in found]), return_index=True)
+            paths, rows = zip(*((path, found[key]) for key, path in placed if key in found), strict=True)
+            distinct = np.unique(np.concatenate(paths), return_index=True)
             places, first = map(torch.from_numpy, distinct)
-            states[places] = torch.cat(list(found.values())).view(-1, states.shape[1])[first].to(states)
+            states[places] = torch.cat(rows).view(-1, states.shape[1])[first].to(states)
         if self.cache and missing and self.stores_trunks:
             computed = states[np.concatenate(list(missing.values()))].cpu()
             self.cache.put(dict(zip(missing, computed.split(list(map(len, missing.values()))), strict=True)))
@@ -239,16 +241,16 @@ class PackedModel(nn.Module):
         return states
 
 
-def _pieces(pack: Pack) -> dict[tuple[bytes, bytes], np.ndarray]:
+def _pieces(pack: Pack) -> list[tuple[tuple[bytes, bytes], np.ndarray]]:
     """Flat positions, by the tokens before them and their own, which is all that their states depend on.
 
     Prompts are cut at fixed places, so that a shared prefix is stored once, whichever pack it is met in.
+    Rows that are not packed may hold one piece at several places.
     """
     pieces = {}
     for item, path in zip(pack.items, pack.paths, strict=True):
         text, opening = item.prompt + item.response, count(item.prompt) if pack.packed else 0
         for start, stop in pairwise([*range(0, opening, _PIECE_TOKENS), opening, len(path)]):
-            pieces[text[: start * TOKEN_BYTES], text[start * TOKEN_BYTES : stop * TOKEN_BYTES]] = path[
-                start:stop
-            ]
-    return pieces
+            key = text[: start * TOKEN_BYTES], text[start * TOKEN_BYTES : stop * TOKEN_BYTES]
+            pieces[key, path[start:stop][:1].tobytes()] = key, path[start:stop]
+    return list(pieces.values())

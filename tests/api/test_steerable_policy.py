@@ -17,6 +17,7 @@ from hetrlhf.functional.tilting import tilted
 from hetrlhf.functional.tokens import most_likely
 from hetrlhf.models.backbone import Backbone, BackboneConfig
 from hetrlhf.models.bayesian import fit_bayesian_head
+from hetrlhf.models.policy.steerable import SteerablePolicy
 from hetrlhf.models.reward import RewardModel
 from hetrlhf.modules.policy import personal
 from hetrlhf.runs.folder import save
@@ -167,3 +168,11 @@ def test_top_k_and_top_p_keep_what_transformers_keeps(top_k, top_p):
     expected = transformers.TopKLogitsWarper(top_k or 50)(None, logits / 0.7)
     expected = transformers.TopPLogitsWarper(top_p or 1.0)(None, expected)
     assert torch.equal(most_likely(logits, 0.7, top_k, top_p).isfinite(), expected.isfinite())
+
+
+@torch.no_grad()
+def test_a_response_that_several_people_share_is_read_from_the_cache_for_each(tiny_model, empty_cache):
+    policy = SteerablePolicy(BackboneConfig(tiny_model(language_head=True), 0.5, lora_rank=4))
+    (item,) = policy.text.encode(read_feedback([{"prompt": "Plan.", "response": PLANS[0]}]))
+    alone = policy.log_likelihoods([item], torch.ones(1, 2))
+    torch.testing.assert_close(policy.log_likelihoods([item] * 3, torch.ones(3, 2)), alone.expand(3))
