@@ -2,7 +2,6 @@
 
 explained: `compare` on each set's training ratings, and `score` on its test rows, whose texts are all new.
 peers: LoRe, PAL, VPL and ours on those rows, all at their default settings, on the backbone's top layer.
-axes: SQuALITY's three axes on held-out summaries, learned together and each alone.
 statements: Bowling Green's comparisons, with 30% of the statements held out.
 rows: how the head's time and memory grow with simulated ratings.
 """
@@ -20,10 +19,8 @@ import torch
 import hetrlhf
 from hetrlhf.analysis.candidates import Extras, named_heads
 from hetrlhf.api.encoders import backbone_names, default_backbone, frozen_backbone
-from hetrlhf.feedback.ratings import of_axis, on_all_axes
 from hetrlhf.feedback.read import read_feedback
 from hetrlhf.feedback.records import TEST, TRAIN, Feedback
-from hetrlhf.feedback.splits import folds
 from hetrlhf.metrics.measure import measure, metric_for
 from hetrlhf.models.backbone import BackboneConfig, describe
 from hetrlhf.models.bayesian import BayesianHead, fit_bayesian_head
@@ -70,26 +67,6 @@ def peers(arguments: argparse.Namespace, _out: Path) -> None:
                 )
             cells.append(f"{_r_squared(expected.numpy(), test, training)[0]:.1%}")
         print(f"| {path.name.split('.')[0]} | {' | '.join(cells)} |", flush=True)
-
-
-def axes(arguments: argparse.Namespace, _out: Path) -> None:
-    feedback = on_all_axes(read_feedback(arguments.data / "ratings/squality.jsonl"))
-    items, found = _represented(arguments, feedback, feedback), np.zeros((3, *feedback.values.shape))
-    for train, held in folds(feedback, 5, unit="response"):
-        training, asked = (
-            feedback.select(train),
-            [torch.from_numpy(own[held]) for own in (feedback.items[:, 0], feedback.annotator)],
-        )
-        found[0, held] = fit_bayesian_head(items, training).expected_ratings(items, *asked)
-        for axis in range(len(feedback.axes)):
-            for row, rank in ((1, None), (2, 0)):
-                head = fit_bayesian_head(items, of_axis(training, axis), rank=rank)
-                found[row, held, axis] = head.expected_ratings(items, asked[0], asked[1] * (rank != 0))[:, 0]
-    print("| R squared |", " | ".join(feedback.axes), "|")
-    for name, expected in zip(("personal, together", "personal, each alone", "pooled"), found, strict=True):
-        print(
-            f"| {name} |", " | ".join(f"{own:.1%}" for own in _r_squared(expected, feedback, feedback)), "|"
-        )
 
 
 def _represented(arguments: argparse.Namespace, feedback: Feedback, training: Feedback) -> Representation:
@@ -147,7 +124,7 @@ def rows(_arguments: argparse.Namespace, _out: Path) -> None:
 
 
 def main() -> None:
-    benchmarks = {own.__name__: own for own in (explained, peers, axes, statements, rows)}
+    benchmarks = {own.__name__: own for own in (explained, peers, statements, rows)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("benchmark", choices=benchmarks)
     parser.add_argument("--data", type=Path, default=Path(__file__).resolve().parents[2] / "shared/data")
