@@ -67,7 +67,7 @@ def tune(name: str, feedback: Feedback, items: Representation, _: list[int]) -> 
     grids = GRIDS | {
         peer: GRIDS[peer] | {"patience": [1000]} for peer, few in _FEW_TEXTS.items() if len(items) < few
     }
-    grids["pal"] = {"patience": [100]} | grids["pal"]
+    grids |= {peer: {"patience": [100]} | grids[peer] for peer in _FEW_TEXTS}
     chosen = {peer: descend(grid, partial(loss, peer)) for peer, grid in grids.items()}
     before = json.loads(CHOSEN.read_text()) if CHOSEN.exists() else {}
     CHOSEN.write_text(json.dumps(before | {name: chosen}, indent=2) + "\n")

@@ -1,5 +1,6 @@
 """Chunks with our columns, gathered into `Feedback`."""
 
+import unicodedata
 from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import count, islice
@@ -49,6 +50,7 @@ class Rows:
         self.prompts: dict[Prompt, int] = defaultdict(count().__next__)
         self.items: dict[tuple[int, str, int], int] = defaultdict(count().__next__)
         self.annotators: dict[str | None, int] = defaultdict(count().__next__, {None: ANONYMOUS})
+        self.spellings: dict[str, str] = {}
         self.arrays: dict[str, list[np.ndarray]] = defaultdict(list)
         self.values: list[dict[str, np.ndarray]] = []
         self.places: list[Table] = []
@@ -110,12 +112,16 @@ class Rows:
                 self.spare.setdefault(name, _first_ids(table.columns[name]))
         arrays["prompt"] = prompts.array(self.prompts.__getitem__)
         arrays["items"] = self._items(arrays["prompt"], responses, variants)
-        arrays["annotator"] = names.array(self.annotators.__getitem__)
+        arrays["annotator"] = names.array(self._annotator)
         arrays["sided"] = np.full(len(table), sides == A_OR_B)
         for name, array in arrays.items():
             self.arrays[name].append(array)
         self.values.append(values)
         self.places.append(replace(table, columns={}))
+
+    def _annotator(self, name: str | None) -> int:
+        """An accent may be one character or two. Either way it is one id, written as it first was."""
+        return self.annotators[name and self.spellings.setdefault(unicodedata.normalize("NFC", name), name)]
 
     def _threads(self, table: Table, sides: tuple[str, ...]) -> dict[str, np.ndarray]:
         """Each row's conversation, or 0 for none; its turn; and whether the conversation went on from it."""

@@ -21,7 +21,7 @@ class LoRe(BasisHead):
     kind, learning_rate = "lore", 0.1
 
     def __init__(
-        self, width: int, members: int, rank: int = 2, ridge: float = 0.4, patience: int = 100
+        self, width: int, members: int, rank: int = 2, ridge: float = 0.4, patience: int = 1000
     ) -> None:
         super().__init__()
         self.ridge, self.patience = ridge, patience
