@@ -23,6 +23,8 @@ from hetrlhf.models.bayesian import fit_bayesian_head
 from hetrlhf.models.peers import LoRe
 from tests import tiny, words
 
+pytestmark = pytest.mark.short_chains
+
 HARSH, NARROW, NOISY = "p0", "p2", "p4"
 
 
