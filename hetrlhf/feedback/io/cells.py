@@ -109,6 +109,7 @@ def containers(table: Table, name: str, column: Any, kind: type) -> list[Any]:
 
 def identifier(cell: Any) -> str | None:
     """Ids are text: `007` is not `7`, `NA` is a person, and the number 7 is `7`."""
+    cell = cell.item() if isinstance(cell, np.number) else cell
     if isinstance(cell, float) and cell.is_integer():
         if abs(cell) > 2**53:
             raise NeverSkipped(f"is a number too long to be exact, {cell!r}; write such ids as text")
