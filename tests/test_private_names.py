@@ -17,12 +17,12 @@ from hetrlhf.runtime import pretrained, private
 from hetrlhf.runtime.passes import find_layers
 
 PACKAGE = Path(hetrlhf.__file__).parent
-OF_NAMED_TUPLES = {"_asdict", "_fields", "_replace"}  # public, despite their look
+DOCUMENTED = {"_asdict", "_fields", "_replace", "_exit"}  # of named tuples and os: public, despite their look
 IDS = torch.tensor([[5, 6, 7]])
 
 
 def is_private(name):
-    return isinstance(name, str) and re.fullmatch(r"_[A-Za-z]\w*", name) and name not in OF_NAMED_TUPLES
+    return isinstance(name, str) and re.fullmatch(r"_[A-Za-z]\w*", name) and name not in DOCUMENTED
 
 
 def defined(tree):

@@ -123,4 +123,8 @@ def _solved(
     if span is not None:
         modes, vectors = (span @ modes[..., None])[..., 0], span @ vectors
     values = values * (values > 1e-9 * values[:, :1])
+    # Rounding decides an axis's sign, and all of one that carries nothing. Like runs should store like axes.
+    vectors = (
+        vectors * vectors.gather(1, vectors.abs().argmax(1, keepdim=True)).sign() * (values > 0)[:, None]
+    )
     return modes.float().cpu(), values.float().cpu(), vectors.mT.float().cpu()

@@ -122,7 +122,7 @@ def test_the_model_saved_is_the_one_that_a_monitor_found_best_even_after_resumin
         settings = {"trainer.max_epochs": epochs, "trainer.callbacks": list(callbacks) or None}
         return cases.fit(inputs, case, tmp_path / name, settings=settings, resume=True)
 
-    second, last = fit("second", 2), fit("last", 3)
+    second, last = fit("second", 2), fit("last", 3, *cases.best_at(epoch=5))
     fit("best", 2, *cases.best_at(epoch=2))
     for _ in range(2):  # the second time, there is no step left to take
         best = fit("best", 3, *cases.best_at(epoch=2))
